@@ -1,0 +1,44 @@
+"""Applies `osct_plugin.compat` around the first import of fairseq or hydra, and does nothing until then.
+
+`osct_hook.pth` imports this module whenever the interpreter starts, so it imports nothing but `sys`.
+"""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+
+class _Finder:
+    searching = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
+        if name not in ("fairseq", "hydra") or self.searching:
+            return None
+        from importlib.util import find_spec
+
+        self.searching = True
+        try:
+            spec = find_spec(name)
+        finally:
+            self.searching = False
+        # A folder that merely has the name, such as a clone of fairseq, has no origin.
+        if spec is None or spec.loader is None or spec.origin is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_mended(module: "ModuleType") -> None:
+            from osct_plugin import compat
+
+            compat.before_import()
+            execute(module)
+            if module.__name__ == "fairseq":
+                compat.after_fairseq_import()
+
+        spec.loader.exec_module = execute_mended  # type: ignore[method-assign]
+        return spec
+
+
+sys.meta_path.insert(0, _Finder())

@@ -1,0 +1,22 @@
+"""Every patch that fairseq 0.12.2 and hydra 1.0 need on today's stack. `osct_hook` applies them."""
+
+from functools import cache
+
+from osct_plugin.compat import patches
+
+
+@cache
+def before_import() -> None:
+    """Apply what must hold before fairseq or hydra can be imported."""
+    patches.hash_config_dataclasses()
+    patches.restore_find_module()
+    patches.show_hydra_errors()
+
+
+@cache
+def after_fairseq_import() -> None:
+    """Apply the patches to fairseq itself and to the libraries that it has loaded."""
+    patches.import_plugin_by_name()
+    patches.allow_namespace_in_checkpoints()
+    patches.restore_numpy_long()
+    patches.copy_checkpoints_atomically()

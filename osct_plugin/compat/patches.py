@@ -1,0 +1,86 @@
+"""One function for each fault. `tests/test_compat.py` shows the fault that each one mends."""
+
+import argparse
+import dataclasses
+import importlib
+import os
+import types
+from importlib.machinery import FileFinder
+from pathlib import Path
+from typing import Any
+
+
+def hash_config_dataclasses() -> None:
+    """Python 3.11 refuses unhashable dataclass defaults, and fairseq's and hydra's configs nest that way."""
+    process_class = dataclasses._process_class  # type: ignore[attr-defined]
+
+    def process_hashable(cls: type, *args: Any, **kwargs: Any) -> type:
+        made = process_class(cls, *args, **kwargs)
+        if made.__module__.partition(".")[0] in ("fairseq", "hydra") and made.__hash__ is None:
+            made.__hash__ = object.__hash__
+        return made
+
+    dataclasses._process_class = process_hashable  # type: ignore[attr-defined]
+
+
+def restore_find_module() -> None:
+    """hydra finds its plugins with `FileFinder.find_module`, which Python 3.12 removed."""
+
+    def find_module(finder: FileFinder, name: str) -> Any:
+        spec = finder.find_spec(name)
+        return spec and spec.loader
+
+    if not hasattr(FileFinder, "find_module"):
+        setattr(FileFinder, "find_module", find_module)  # noqa: B010
+
+
+def show_hydra_errors() -> None:
+    """hydra's own error printer crashes on Python 3.10 and later, which hides the real error."""
+    os.environ.setdefault("HYDRA_FULL_ERROR", "1")
+
+
+def import_plugin_by_name() -> None:
+    """Make `--user-dir osct_plugin` mean the installed package, from any working directory."""
+    from fairseq import utils
+
+    import_folder = utils.import_user_module
+
+    def import_user_module(args: Any) -> None:
+        if Path(getattr(args, "user_dir", None) or "").name == "osct_plugin":
+            importlib.import_module("osct_plugin.register")
+        else:
+            # The original keeps this on whichever function bears its name.
+            vars(import_user_module).setdefault("memo", set())
+            import_folder(args)
+
+    utils.import_user_module = import_user_module
+
+
+def allow_namespace_in_checkpoints() -> None:
+    """fairseq stores a `Namespace`. Allowing that one class keeps torch's `weights_only` guard on."""
+    import torch
+
+    torch.serialization.add_safe_globals([argparse.Namespace])
+
+
+def restore_numpy_long() -> None:
+    """fairseq's language-model datasets use `np.compat.long`, which NumPy 2 removed."""
+    import numpy
+
+    if "compat" not in vars(numpy):
+        vars(numpy)["compat"] = types.SimpleNamespace(long=int)
+
+
+def copy_checkpoints_atomically() -> None:
+    """fairseq copies onto `checkpoint_last.pt` in place, so a kill at that moment would corrupt it."""
+    from fairseq.file_io import PathManager
+
+    copy_in_place = PathManager.copy
+
+    def copy(src_path: str, dst_path: str, overwrite: bool = False) -> bool:
+        if not PathManager.supports_rename(dst_path):
+            return bool(copy_in_place(src_path, dst_path, overwrite))
+        partial = f"{dst_path}.tmp"
+        return bool(copy_in_place(src_path, partial, True) and Path(partial).replace(dst_path))
+
+    PathManager.copy = staticmethod(copy)

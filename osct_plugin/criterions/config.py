@@ -1,0 +1,94 @@
+"""The options of the self-critical criterions."""
+
+from dataclasses import dataclass
+from typing import Any, Optional
+
+from fairseq.dataclass import ChoiceEnum, FairseqDataclass
+
+from osct_plugin.errors import UserError
+from osct_plugin.metrics.ngram_scores import EVALUATION_SIGMA
+from osct_plugin.options import option
+from osct_plugin.rl.estimators import Weighting
+
+BASELINES: Any = ChoiceEnum(["leave_one_out", "target_greedy", "behaviour_greedy"])
+KEPT_SAMPLES: Any = ChoiceEnum(["all", "best"])
+BEHAVIOUR_MODES: Any = ChoiceEnum(["tracking", "frozen"])
+RATIOS: Any = ChoiceEnum(["is", "ris"])
+TRUNCATIONS: Any = ChoiceEnum(["none", "floor", "cap"])
+SCOPES: Any = ChoiceEnum(["token", "sequence"])
+
+
+@dataclass
+class SelfCriticalConfig(FairseqDataclass):
+    samples: int = option(5, "texts drawn for each image")
+    keep_samples: KEPT_SAMPLES = option("all", "learn from all of an image's samples, or only from its best")
+    baseline: BASELINES = option(
+        "leave_one_out",
+        "what a sample's reward is compared with: the mean of the image's other samples, "
+        "or the reward of the target's or the behaviour policy's greedy text",
+    )
+    rl_weight: float = option(
+        0.9, "alpha: the policy gradient's share of the loss; the rest is cross-entropy"
+    )
+    reward_sigma: float = option(EVALUATION_SIGMA, "sigma: the width of CIDEr-D's length penalty, in words")
+    reward_bleu_weight: float = option(0.0, "add this much sentence BLEU-4 to the reward")
+    reward_without_end_token: bool = option(False, "leave the end token out, which teaches bad endings")
+    eager_rollout: bool = option(False, "on a GPU, sample without the bfloat16 CUDA graph")
+
+
+@dataclass
+class OffPolicyConfig(SelfCriticalConfig):
+    behaviour_path: Optional[str] = option(
+        None, "checkpoint of the behaviour policy b, which draws the samples"
+    )
+    behaviour_mode: BEHAVIOUR_MODES = option("tracking", "distil b from the target at every update, or not")
+    tracking_lr_scale: float = option(10.0, "b's learning rate, as a multiple of the target's")
+    ratio: RATIOS = option("is", "each token's ratio: pi / b, or pi / (lambda pi + (1 - lambda) b)")
+    ris_lambda: float = option(0.5, "lambda, for --ratio ris")
+    truncation: TRUNCATIONS = option("cap", "floor is max(c, ratio) and cap is min(c, ratio)")
+    truncate_at: float = option(
+        1.0, "c; the paper's TRIS is --ratio ris --truncation floor --truncate-at 0.95"
+    )
+    weight_scope: SCOPES = option(
+        "token", "weight a token by its own ratio, or by its text's product of them"
+    )
+    kl_weight: float = option(0.0, "beta: the weight of the KL-control term, log b - log pi")
+
+
+def check_options(cfg: SelfCriticalConfig) -> None:
+    _require(cfg.samples >= 1, "--samples must be at least 1.")
+    _require(
+        cfg.samples >= 2 or cfg.baseline != "leave_one_out",
+        "--baseline leave_one_out needs at least 2 --samples. With one, use --baseline target_greedy.",
+    )
+    _require(0 <= cfg.rl_weight <= 1, "--rl-weight must be from 0 to 1.")
+    _require(cfg.reward_sigma > 0, "--reward-sigma must be above 0.")
+    _require(cfg.reward_bleu_weight >= 0, "--reward-bleu-weight must not be negative.")
+
+
+def check_off_policy_options(cfg: OffPolicyConfig) -> None:
+    _require(
+        bool(cfg.behaviour_path),
+        "offpolicy_scst needs --behaviour-path, the checkpoint of the model that draws the samples. "
+        "Train one with --arch gru_captioner, or use --criterion scst.",
+    )
+    _require(
+        cfg.tracking_lr_scale > 0, "--tracking-lr-scale must be above 0. Or use --behaviour-mode frozen."
+    )
+    _require(0 <= cfg.ris_lambda < 1, "--ris-lambda must be at least 0 and below 1.")
+    _require(cfg.truncate_at > 0, "--truncate-at must be above 0.")
+    _require(cfg.kl_weight >= 0, "--kl-weight must not be negative.")
+
+
+def weighting_of(cfg: OffPolicyConfig) -> Weighting:
+    return Weighting(
+        relative_share=cfg.ris_lambda if cfg.ratio == "ris" else 0.0,
+        floor=cfg.truncate_at if cfg.truncation == "floor" else None,
+        cap=cfg.truncate_at if cfg.truncation == "cap" else None,
+        whole_sequence=cfg.weight_scope == "sequence",
+    )
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise UserError(message)

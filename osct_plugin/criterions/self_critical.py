@@ -1,0 +1,186 @@
+"""The one self-critical update, and `scst`, which is that update with the target drawing its own samples."""
+
+import logging
+import math
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from fairseq import metrics
+from fairseq.criterions import FairseqCriterion, register_criterion
+from torch import Tensor
+from torch.nn import functional
+
+from osct_plugin.criterions.config import SelfCriticalConfig, check_options
+from osct_plugin.data import tokeniser
+from osct_plugin.errors import UserError
+from osct_plugin.metrics.ngram_scores import sentence_bleu
+from osct_plugin.metrics.token_scorer import TokenScorer
+from osct_plugin.models.base import Captioner, Tensors
+from osct_plugin.models.packing import Packing
+from osct_plugin.rl import diagnostics
+from osct_plugin.rl.behaviour import BehaviourPolicy
+from osct_plugin.rl.estimators import Weighting, leave_one_out_baseline, policy_gradient_loss
+from osct_plugin.rl.rollout import Sampler
+from osct_plugin.tasks.captioning import CaptioningTask
+
+logger = logging.getLogger(__name__)
+
+Log = dict[str, Any]
+
+
+@register_criterion("scst", dataclass=SelfCriticalConfig)
+class SelfCritical(FairseqCriterion):
+    off_policy = False
+
+    def __init__(self, cfg: SelfCriticalConfig, task: CaptioningTask) -> None:
+        super().__init__(task)
+        check_options(cfg)
+        if not isinstance(task, CaptioningTask):
+            raise UserError("Self-critical training needs --task captioning.")
+        if cfg.baseline == "behaviour_greedy" and not self.off_policy:
+            raise UserError(
+                "--baseline behaviour_greedy needs --criterion offpolicy_scst. Use target_greedy."
+            )
+        self.cfg = cfg
+        self.behaviour: BehaviourPolicy | None = None
+        self.weighting, self.kl_weight = Weighting(), 0.0
+        self.sample_target, self.sample_behaviour = (Sampler(not cfg.eager_rollout) for _ in range(2))
+        task.reward_end_token = not cfg.reward_without_end_token
+
+        if task.start is None:
+            logger.warning(
+                "RL from random weights rarely learns. Give a warm start with --finetune-from-model."
+            )
+        cider = task.start["validation_cider"] if task.start and not task.resumes else None
+        self.monitor = diagnostics.Monitor(cider and cider / 100)
+        logger.info(
+            f"reward: CIDEr-D|sigma:{cfg.reward_sigma:g}|df:train|bleu4:{cfg.reward_bleu_weight:g}"
+            f"|end-token:{'yes' if task.reward_end_token else 'no'}|tok:{tokeniser.NAME}"
+        )
+
+    def forward(
+        self, model: Captioner, sample: dict[str, Any], reduce: bool = True
+    ) -> tuple[Tensor, int, Log]:
+        images = sample["nsentences"]
+        log: Log = {"ntokens": sample["ntokens"], "nsentences": images}
+        alpha = self.cfg.rl_weight if model.training else 0.0
+        loss: Any = 0.0
+        if alpha < 1:
+            logits, _ = model(**sample["net_input"])
+            total = functional.cross_entropy(
+                logits.flatten(0, 1).float(),
+                sample["target"].flatten(),
+                ignore_index=self.padding_idx,
+                reduction="sum",
+            )
+            loss = (1 - alpha) * total / sample["ntokens"]
+            log["nll"] = total.detach()
+        if model.training:
+            # Samples are rescored as they were drawn. With dropout on, the gradient is another policy's.
+            with ExitStack() as stack:
+                for policy in (model, self.behaviour.model) if self.behaviour else (model,):
+                    stack.enter_context(policy.without_dropout())
+                total, sums = self.policy_gradient(model, sample)
+            loss = loss + alpha * total / sums["tokens"]
+            log |= sums
+        # fairseq divides by the summed sample sizes, which leaves a mean over the batches of an update.
+        return loss * images, images, log | {"loss": loss.detach() * images}
+
+    def policy_gradient(self, target: Captioner, sample: dict[str, Any]) -> tuple[Tensor, Log]:
+        """The loss summed over the sampled tokens, and the sums for the diagnostics."""
+        count, behaviour = self.cfg.samples, self.behaviour
+        scorer = self.task.dataset(sample["split"]).scorer
+
+        # Sample. A greedy baseline's text comes after the samples.
+        context = target.context(sample["net_input"])
+        behaviour_context = behaviour.model.context(sample["net_input"]) if behaviour else context
+        tokens = self.draw(target, context, behaviour_context)
+
+        # Reward
+        scores = self.reward(tokens, scorer, sample["references"])
+        tokens, rewards = tokens[:, :count], scores[:, :count]
+
+        # Advantage
+        baseline = (
+            leave_one_out_baseline(rewards) if self.cfg.baseline == "leave_one_out" else scores[:, count:]
+        )
+        advantage = rewards - baseline
+        cut = (tokens != self.task.target_dictionary.eos()).all(dim=2)
+        lengths = (tokens != self.padding_idx).sum(dim=2)
+        sums = diagnostics.sample_sums(rewards, baseline, lengths, cut, scorer.ends_badly(tokens))
+        if self.cfg.keep_samples == "best":
+            best = rewards.argmax(dim=1, keepdim=True)
+            tokens, advantage = tokens.take_along_dim(best.unsqueeze(2), dim=1), advantage.gather(1, best)
+
+        # Rescore, in one teacher-forced pass for each policy.
+        live = tokens != self.padding_idx
+        packing = Packing.of(live)
+        log_target = target.log_policy(tokens, context, packing)
+        log_behaviour = (
+            behaviour.model.log_policy(tokens, behaviour_context, packing) if behaviour else log_target
+        )
+        drawn = packing.pack(tokens).unsqueeze(1)
+        log_pi, log_b = (
+            packing.unpack(log.gather(1, drawn).squeeze(1)) for log in (log_target, log_behaviour)
+        )
+
+        # Weight
+        weight = self.weighting(log_pi, log_b, live)
+
+        # Loss
+        loss = policy_gradient_loss(log_pi, log_b, advantage, weight, self.kl_weight)
+        pi, live = log_target.detach().exp(), packing.pack(live)
+        if behaviour and behaviour.tracks:
+            behaviour.imitate(pi, log_behaviour, live)
+        return loss, sums | diagnostics.policy_sums(pi, log_target, log_behaviour, live, packing.pack(weight))
+
+    def draw(self, target: Captioner, context: Tensors, behaviour_context: Tensors) -> Tensor:
+        """Tokens (images, samples, length), with one more text an image for a greedy baseline."""
+        count, baseline = self.cfg.samples, self.cfg.baseline
+        if self.behaviour is None:
+            return self.sample_target(target.decoder, context, count, greedy=baseline == "target_greedy")
+        decoder = self.behaviour.model.decoder
+        tokens = self.sample_behaviour(
+            decoder, behaviour_context, count, greedy=baseline == "behaviour_greedy"
+        )
+        if baseline != "target_greedy":
+            return tokens
+        texts = tokens, self.sample_target(target.decoder, context, 0, greedy=True)
+        length = max(part.size(2) for part in texts)
+        padded = [functional.pad(part, (0, length - part.size(2)), value=self.padding_idx) for part in texts]
+        return torch.cat(padded, dim=1)
+
+    def reward(self, tokens: Tensor, scorer: TokenScorer, references: Tensors) -> Tensor:
+        words = scorer.words(tokens)
+        rewards = scorer.corpus.cider(words, references, self.cfg.reward_sigma)
+        if self.cfg.reward_bleu_weight:
+            rewards = rewards + self.cfg.reward_bleu_weight * sentence_bleu(words, references)
+        return rewards
+
+    @classmethod
+    def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
+        sums = _summed(logging_outputs)
+        if not sums["nsentences"]:
+            return
+        metrics.log_scalar("loss", sums["loss"] / sums["nsentences"], sums["nsentences"], round=4)
+        if "nll" in sums:
+            metrics.log_scalar(
+                "nll_loss", sums["nll"] / sums["ntokens"] / math.log(2), sums["ntokens"], round=3
+            )
+        if "reward" in sums:
+            for name, (value, count) in diagnostics.figures(sums).items():
+                metrics.log_scalar(name, value, count, priority=20, round=4)
+
+    def watch(self, logging_outputs: list[Log]) -> None:
+        """Warn if the update's figures look wrong. fairseq calls `reduce_metrics` without an instance."""
+        self.monitor.observe(_summed(logging_outputs))
+
+    @staticmethod
+    def logging_outputs_can_be_summed() -> bool:
+        return True
+
+
+def _summed(logs: list[Log]) -> dict[str, float]:
+    """Plain floats: a tensor or a NumPy scalar among fairseq's meters would go into the checkpoint."""
+    return {name: float(sum(log[name] for log in logs)) for name in logs[0]}

@@ -1,0 +1,1 @@
+"""Caption readers, extractors, the tokeniser and the DATA folder."""

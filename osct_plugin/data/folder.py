@@ -1,0 +1,94 @@
+"""The DATA folder: what `osct prepare` writes and all else reads."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from osct_plugin.data import tokeniser
+from osct_plugin.data.captions import SPLITS, CaptionedImage
+from osct_plugin.errors import UserError
+
+FORMAT = 1
+MANIFEST, DICTIONARY, FEATURES = "manifest.json", "dict.txt", "features.h5"
+_STAGING = ".partial"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    tokeniser: str
+    extractor: dict[str, Any]
+    feature_width: int
+    max_length: int
+    """The most tokens that a model reads or writes, the end token included."""
+    counts: dict[str, dict[str, int]]
+    format: int = FORMAT
+
+
+class DataFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_dir():
+            raise UserError(
+                f"There is no DATA folder {path}. Check the path, or make it with `osct prepare`."
+            )
+        with self.reading(MANIFEST) as file:
+            fields = json.loads(file.read_bytes())
+            if fields["format"] > FORMAT or fields["tokeniser"] != tokeniser.NAME:
+                raise UserError(f"{path} was written by a newer osct. Upgrade osct, or prepare it again.")
+            self.manifest = Manifest(**fields)
+
+    def images(self, split: str) -> list[CaptionedImage]:
+        """The split's images, in the order that numbers the lines of `fairseq-generate`."""
+        if split not in self.manifest.counts:
+            raise UserError(f"{self.path} has no split {split!r}. Use {' or '.join(self.manifest.counts)}.")
+        with self.reading(f"{split}.jsonl") as file, file.open(encoding="utf-8") as lines:
+            records = map(json.loads, lines)
+            return [CaptionedImage(row["id"], row["references"], row.get("path"), split) for row in records]
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[Path]:
+        """The path of one of the folder's files. A failure to read it becomes a message."""
+        try:
+            yield self.path / name
+        except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+            raise UserError(
+                f"{self.path} is not a whole DATA folder: cannot read {name} ({error}). "
+                "Make one with `osct prepare SOURCE --out DATA`."
+            ) from error
+
+
+def write_text_files(
+    folder: Path, manifest: Manifest, images: list[CaptionedImage], vocabulary: Mapping[str, int]
+) -> None:
+    """Write all of a DATA folder but its features."""
+    for split in SPLITS:
+        with (folder / f"{split}.jsonl").open("w", encoding="utf-8") as file:
+            for image in images:
+                if image.split == split:
+                    record = {"id": image.id, "references": image.references}
+                    print(json.dumps(record | ({"path": image.file} if image.file else {})), file=file)
+    (folder / DICTIONARY).write_text("".join(f"{word} {n}\n" for word, n in vocabulary.items()), "utf-8")
+    (folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=2) + "\n", "utf-8")
+
+
+@contextmanager
+def staged(out: Path) -> Iterator[Path]:
+    """A scratch folder whose files replace those of `out` once all are whole, the manifest last."""
+    staging = out / _STAGING
+    ours = staging.exists() or ((out / MANIFEST).exists() and (out / FEATURES).exists())
+    if out.exists() and not ours and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists and is not a DATA folder. Give --out a new or empty folder.")
+    try:
+        staging.mkdir(parents=True, exist_ok=True)
+        yield staging
+        (out / MANIFEST).unlink(missing_ok=True)
+        for file in sorted(staging.iterdir(), key=lambda file: file.name == MANIFEST):
+            file.replace(out / file.name)
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error}. Check the permissions and the free space.") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,102 @@
+"""Penn Treebank tokenisation that agrees with pycocoevalcap's Java tokeniser on ordinary English."""
+
+import unicodedata
+from functools import lru_cache
+
+import regex
+
+NAME = "ptb-1"
+"""Recorded in DATA folders, checkpoints and signatures. A change to the tokens needs a new name."""
+
+FULL_STOP = "."
+PUNCTUATION = frozenset({"'", "`", '"', ".", "?", "!", ",", ":", "-", ";"})
+"""What scores ignore. Brackets are not here: pycocoevalcap means to drop them, but counts them as words."""
+
+_PLAIN_FORMS = str.maketrans(
+    {"’": "'", "‘": "`", "“": '"', "”": '"', "«": '"', "»": '"', "–": " - ", "—": " - ", "…": " . "}
+    | {"£": " # ", "€": " $ ", "¢": " cents ", "½": " 1/2 ", "¼": " 1/4 ", "¾": " 3/4 "}
+    | {"\u00ad": "", "\u200b": " ", "\ufeff": " "}
+)
+_BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
+_FUSED_WORDS = regex.compile(
+    r"\b(?|(can)(not)|(gon|wan)(na)|(got)(ta)|(gim|lem)(me))(?![\w-])"
+    r"|(?<!\w)(?|('t)(is|was))\b|(?|(\p{L})(n't))",
+    regex.IGNORECASE,
+)
+
+_ABBREVIATIONS = (
+    "mr|mrs|ms|dr|drs|prof|sen|rep|gov|pres|rev|hon|gen|col|lt|maj|capt|sgt|cpl|pvt|adm|jr|sr|esq|ph\\.d"
+    "|st|ste|mt|ft|ave|blvd|rd|sq|bldg|dept|univ|assn|inc|co|corp|ltd|plc|bros|intl|natl"
+    "|etc|vs|cf|al|est|ext|tel|jan|feb|mar|apr|jun|jul|aug|sep|sept|oct|nov|dec|mon|tue|tues|wed|thu|thurs|fri"
+    "|ala|ariz|calif|colo|conn|ct|fla|ga|ind|kan|ky|md|mich|minn|mo|mont|neb|nev|okla|penn|tenn|va|vt|wis|wyo"
+    "|(?-i:Ark|Del|Ill|La|Mass|Miss|Ore|Pa|Tex|Wash)"
+)
+_SENTENCE_STARTS = "A|An|The|There|This|That|These|They|Their|He|Her|She|It|In|At|As|One|Some|Many|Other|We"
+_ALNUM = r"[\p{L}\p{M}\p{N}]"
+_ACRONYM = r"[a-z](?:\.[a-z])+\."
+_ELIDED = rf"(?:[dol]'{_ALNUM})?{_ALNUM}+"
+_SLASHED = rf"{_ALNUM}+(?:-\p{{L}}+){{0,2}}"
+
+# The longest match among these is the next token. A rule may look at the following word.
+_RULES = [
+    regex.compile(rule, regex.IGNORECASE)
+    for rule in (
+        rf"{_ELIDED}(?:[-_]{_ELIDED})*",  # dog, t-shirt, o'clock
+        rf"\p{{L}}{_ALNUM}*(?:[.!?]\p{{L}}{_ALNUM}*)+",  # example.com
+        rf"{_ALNUM}[a-z0-9.,]*(?:-(?:{_ACRONYM}|[a-z0-9]+))+",  # 3.5-inch, anti-u.s.
+        rf"{_SLASHED}(?:/{_SLASHED}){{1,2}}",  # and/or, 24/7
+        r"[-+]?(?:\d*(?:[.:,]\d+)+|\d+)",
+        rf"{_ACRONYM}|(?:{_ABBREVIATIONS})\.",
+        rf"[a-z]\.(?! ?$| (?-i:{_SENTENCE_STARTS})$)",  # an initial
+        r"(?:nos?|figs?|pp|op|ca)\.(?= ?\d)",
+        r"'(?:s|m|d|re|ve|ll)(?!\p{L})|n't|'n'|'n(?!\S)|'em|'till?|'cause|'[2-9]0s|'\d\d(?!\S)|y'(?=\p{L})",
+        r"\p{L}+[aeiouy]'(?-i:[aeiouA-Z])\p{L}*|(?-i:[A-HJ-XZ])'\p{L}{2,}|c'mon|ol'|dunkin'",  # ma'am
+        r"(?-i:[A-Z]+(?:[&+][A-Z]+)+)|c\+\+|#\p{L}+|@[a-z_]\w*",
+        r"https?://[^\s\"<>|()]*[^\s\"<>|().!?,{}-]|[a-z0-9][\w.+-]*@[\w-]+(?:\.[\w-]+)*",
+        r"</?[a-z][\w:.-]*/?>|-[lr][rsc]b-|[?!]+|\*+|_+|#+|@+|\.{3,}|-{2,4}|''|\S",
+    )
+]
+
+
+def tokenise(text: str) -> list[str]:
+    """Split text into lower-case words and punctuation marks."""
+    text = unicodedata.normalize("NFC", text).translate(_PLAIN_FORMS).replace("&amp;", "&")
+    chunks = text.split()
+    tokens: list[str] = []
+    for chunk, following in zip(chunks, [*chunks[1:], ""], strict=False):
+        tokens += _split_chunk(chunk, following if chunk.endswith(".") else "")
+    return tokens
+
+
+def scored_words(text: str) -> list[str]:
+    """The words that metrics and the reward compare."""
+    return [token for token in tokenise(text) if token not in PUNCTUATION]
+
+
+def model_tokens(text: str) -> list[str]:
+    """What a model learns to write: the scored words, with commas and a full stop after each sentence."""
+    tokens: list[str] = []
+    for token in [*tokenise(text), FULL_STOP]:
+        if token not in PUNCTUATION:
+            tokens.append(token)
+        elif token in ".?!," and tokens and tokens[-1] != FULL_STOP:
+            if tokens[-1] == ",":
+                tokens.pop()
+            tokens.append("," if token == "," else FULL_STOP)
+    return tokens
+
+
+@lru_cache(maxsize=1 << 17)
+def _split_chunk(chunk: str, following: str) -> tuple[str, ...]:
+    """Tokenise a run of text without spaces. The next run decides whether its last full stop is its own."""
+    chunk = _FUSED_WORDS.sub(lambda match: " ".join(filter(None, match.groups())), chunk)
+    text = f"{chunk} {following}"
+    tokens = []
+    start = 0
+    while start < len(chunk):
+        end = max((match.end() for rule in _RULES if (match := rule.match(text, start))), default=start + 1)
+        token = text[start:end].lower()
+        if token != " ":
+            tokens.append(token[0] if token[0] in ".-'" and len(set(token)) == 1 else token)
+        start = end
+    return tuple(_BRACKETS.get(token, token) for token in tokens)

@@ -1,0 +1,1 @@
+"""Scores of generated text: on tensors for training, and through pycocoevalcap for reports."""

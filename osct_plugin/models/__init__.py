@@ -1,0 +1,1 @@
+"""Architectures and their shared layers."""

@@ -1,0 +1,170 @@
+"""What every captioner offers to the roll-out, to the losses and to fairseq's beam search."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from fairseq.data import Dictionary
+from fairseq.models import (
+    FairseqEncoder,
+    FairseqEncoderDecoderModel,
+    FairseqIncrementalDecoder,
+    register_model,
+)
+from torch import Tensor, nn
+from torch.nn import functional
+
+from osct_plugin.models.packing import Packing
+
+Tensors = dict[str, Tensor]
+"""Named tensors that each have the images on their first axis."""
+
+BANNED_LOGIT = -1e4
+"""Gives a probability of exactly 0, yet is finite in float16, so that 0 * log 0 is never NaN."""
+
+
+class RegionEncoder(FairseqEncoder):
+    def __init__(self) -> None:
+        super().__init__(dictionary=None)
+
+    def encode(self, features: Tensor, present: Tensor, reference: Tensor) -> Tensors:
+        """Encode a batch of images.
+
+        Args:
+            features: (images, regions, feature width).
+            present: (images, regions), false for padding.
+            reference: (images, length), padded. Only the auto-encoder reads it.
+        """
+        raise NotImplementedError
+
+    def forward(self, features: Tensor, padding_mask: Tensor, reference: Tensor) -> Tensors:
+        return self.encode(features.to(next(self.parameters()).dtype), ~padding_mask, reference)
+
+    def reorder_encoder_out(self, encoder_out: Tensors, new_order: Tensor) -> Tensors:
+        """Note which image each beam belongs to. The beams share its encoding, so nothing is copied."""
+        owners = encoder_out["owners"][new_order] if "owners" in encoder_out else new_order
+        return {**encoder_out, "owners": owners}
+
+
+class CaptionDecoder(FairseqIncrementalDecoder):
+    """A subclass writes `context`, `teacher_forced`, `start` and `step`.
+
+    Words come as a grid of (images, samples, length), so that an image's samples share its context.
+    """
+
+    banned: Tensor
+
+    def __init__(self, dictionary: Dictionary, max_length: int, output: nn.Linear) -> None:
+        super().__init__(dictionary)
+        self.max_length = max_length
+        self.output = output
+        banned = torch.zeros(len(dictionary))
+        banned[[dictionary.bos(), dictionary.pad(), dictionary.unk()]] = BANNED_LOGIT
+        self.register_buffer("banned", banned, persistent=False)
+
+    def context(self, encoded: Tensors) -> Tensors:
+        """All that the decoder needs of the images, such as attention keys, computed once."""
+        raise NotImplementedError
+
+    def teacher_forced(self, previous: Tensor, context: Tensors, packing: Packing) -> Tensor:
+        """Map previous words (images, samples, length) to hidden vectors (cells, width)."""
+        raise NotImplementedError
+
+    def start(self, context: Tensors, samples: int) -> Tensors:
+        """The state before the first step. Each tensor is (images, samples, ...)."""
+        raise NotImplementedError
+
+    def step(
+        self, previous: Tensor, position: int, context: Tensors, state: Tensors, live: Packing
+    ) -> Tensor:
+        """Map previous words (images, samples, 1) to hidden vectors (cells, width), and update `state`."""
+        raise NotImplementedError
+
+    def policy_logits(self, hidden: Tensor) -> Tensor:
+        """Logits in float32 over what may be written: every token but start, padding and unknown."""
+        bias = self.banned if self.output.bias is None else self.output.bias + self.banned
+        return functional.linear(hidden, self.output.weight, bias).float()
+
+    def previous_words(self, words: Tensor) -> Tensor:
+        """Shift words right along the last axis. As in fairseq, a text starts from the end token."""
+        return functional.pad(words[..., :-1], (1, 0), value=self.dictionary.eos())
+
+    def forward(
+        self,
+        prev_output_tokens: Tensor,
+        encoder_out: Tensors,
+        incremental_state: dict[str, Any] | None = None,
+    ) -> tuple[Tensor, None]:
+        """fairseq's interface: (rows, length) to logits (rows, length, words), or the last step's alone."""
+        if incremental_state is not None:
+            return self._search_step(prev_output_tokens, encoder_out, incremental_state), None
+        previous = prev_output_tokens.unsqueeze(1)
+        packing = Packing.of(previous != self.dictionary.pad())
+        hidden = self.teacher_forced(previous, self.context(encoder_out), packing)
+        return self.output(packing.unpack(hidden).squeeze(1)), None
+
+    def _search_step(self, prefixes: Tensor, encoded: Tensors, search: dict[str, Any]) -> Tensor:
+        rows, length = prefixes.shape
+        if not search:
+            context = self.context(encoded)
+            images = len(next(iter(context.values())))
+            search.update(whole=context, context=context, state=self.start(context, rows // images))
+            search.update(beams=rows // images, rows=rows)
+        beams = search["beams"]
+        if rows != search["rows"]:
+            unfinished = encoded["owners"][::beams]
+            search.update(rows=rows, context={key: part[unfinished] for key, part in search["whole"].items()})
+        previous = prefixes[:, -1].reshape(-1, beams, 1)
+        hidden = self.step(previous, length - 1, search["context"], search["state"], Packing(previous.shape))
+        return self.policy_logits(hidden).masked_fill_(self.banned < 0, -math.inf).unsqueeze(1)
+
+    def reorder_incremental_state(self, incremental_state: dict[str, Any], new_order: Tensor) -> None:
+        state, beams = incremental_state["state"], incremental_state["beams"]
+        for key, part in state.items():
+            state[key] = part.flatten(0, 1).index_select(0, new_order).unflatten(0, (-1, beams))
+
+    def max_positions(self) -> int:
+        """Beam search takes one more step than the limit, to force the end token on a cut text."""
+        return self.max_length + 1
+
+
+class Captioner(FairseqEncoderDecoderModel):
+    encoder: RegionEncoder
+    decoder: CaptionDecoder
+    reads_reference = False
+
+    def forward(
+        self, features: Tensor, padding_mask: Tensor, reference: Tensor, prev_output_tokens: Tensor
+    ) -> tuple[Tensor, None]:
+        return self.decoder(prev_output_tokens, self.encoder(features, padding_mask, reference))
+
+    def context(self, net_input: Tensors) -> Tensors:
+        return self.decoder.context(self.encoder.forward_torchscript(net_input))
+
+    def log_policy(self, words: Tensor, context: Tensors, packing: Packing) -> Tensor:
+        """Rescore (images, samples, length): the log-distribution (cells, words) that each word faced."""
+        hidden = self.decoder.teacher_forced(self.decoder.previous_words(words), context, packing)
+        return self.decoder.policy_logits(hidden).log_softmax(dim=-1)
+
+    @contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        """Switch off dropout alone: cuDNN's recurrent layers refuse a backward pass in eval mode."""
+        active = [module for module in self.modules() if isinstance(module, nn.Dropout) and module.training]
+        for module in active:
+            module.eval()
+        try:
+            yield
+        finally:
+            for module in active:
+                module.train()
+
+    def max_positions(self) -> None:
+        """No batch item is too long: the dataset cuts references to the limit."""
+
+
+def register_sizes(name: str, model: type[Captioner], full: type, small: type, tiny: type) -> None:
+    """Register each size as a model of its own, since hydra builds a named architecture at full size."""
+    for suffix, config in (("", full), ("_small", small), ("_tiny", tiny)):
+        register_model(name + suffix, dataclass=config)(type(model.__name__, (model,), {}))

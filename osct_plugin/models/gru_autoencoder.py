@@ -1,0 +1,84 @@
+"""The image-guided language auto-encoder: the behaviour policy of Yan et al., equation 10."""
+
+import logging
+import math
+from typing import Any
+
+import torch
+from fairseq.data import Dictionary
+from torch import Tensor, nn
+
+from osct_plugin.models.base import CaptionDecoder, Captioner, RegionEncoder, Tensors, register_sizes
+from osct_plugin.models.layers import linear, region_projection, word_embedding
+from osct_plugin.models.packing import Packing
+from osct_plugin.models.recurrent import RECURRENT_SIZES, RecurrentConfig
+
+logger = logging.getLogger(__name__)
+
+
+class ReferenceEncoder(RegionEncoder):
+    def __init__(self, cfg: RecurrentConfig, feature_width: int, dictionary: Dictionary) -> None:
+        super().__init__()
+        self.pad = dictionary.pad()
+        self.project = region_projection(feature_width, cfg.width, cfg.dropout)
+        self.embed = word_embedding(len(dictionary), cfg.width)
+        self.dropout = nn.Dropout(cfg.dropout)
+        self.gru = nn.GRU(cfg.width, cfg.width, batch_first=True)
+
+    def encode(self, features: Tensor, present: Tensor, reference: Tensor) -> Tensors:
+        states, _ = self.gru(self.dropout(self.embed(reference)))
+        last = (reference != self.pad).sum(dim=1) - 1
+        text = states.take_along_dim(last[:, None, None], dim=1).squeeze(1)
+        return {"regions": self.project(features), "present": present, "text": text}
+
+
+class AttendingGruDecoder(CaptionDecoder):
+    """Scores each region from itself, the encoded text and the last state, then reads it with the word."""
+
+    def __init__(self, cfg: RecurrentConfig, dictionary: Dictionary, max_length: int) -> None:
+        super().__init__(dictionary, max_length, linear(cfg.width, len(dictionary)))
+        self.embed = word_embedding(len(dictionary), cfg.width)
+        self.from_region, self.from_text, self.from_state = (linear(cfg.width, cfg.width) for _ in range(3))
+        self.score = linear(cfg.width, 1, bias=False)
+        self.cell = nn.GRUCell(2 * cfg.width, cfg.width)
+        self.dropout = nn.Dropout(cfg.dropout)
+
+    def context(self, encoded: Tensors) -> Tensors:
+        keys = self.from_region(encoded["regions"]) + self.from_text(encoded["text"]).unsqueeze(1)
+        return {"keys": keys} | {name: encoded[name] for name in ("regions", "present", "text")}
+
+    def teacher_forced(self, previous: Tensor, context: Tensors, packing: Packing) -> Tensor:
+        state = self.start(context, previous.size(1))
+        steps = [
+            self.step(words, position, context, state, Packing(words.shape))
+            for position, words in enumerate(previous.split(1, dim=2))
+        ]
+        return packing.pack(torch.stack(steps, dim=1).unflatten(0, previous.shape[:2]))
+
+    def start(self, context: Tensors, samples: int) -> Tensors:
+        return {"hidden": context["text"][:, None, None].repeat(1, samples, 1, 1)}
+
+    def step(
+        self, previous: Tensor, position: int, context: Tensors, state: Tensors, live: Packing
+    ) -> Tensor:
+        hidden = live.pack(state["hidden"])
+        pairs = context["keys"].unsqueeze(1) + live.unpack(self.from_state(hidden))
+        scores = self.score(pairs.tanh()).squeeze(3).masked_fill(~context["present"].unsqueeze(1), -math.inf)
+        seen = (scores.softmax(dim=2) @ context["regions"]).unsqueeze(2)
+        words = self.dropout(self.embed(live.pack(previous)))
+        hidden = self.cell(torch.cat([words, live.pack(seen)], dim=1), hidden)
+        state["hidden"] = live.unpack(hidden)
+        return self.dropout(hidden)
+
+
+class GruAutoencoder(Captioner):
+    reads_reference = True
+
+    @classmethod
+    def build_model(cls, cfg: RecurrentConfig, task: Any) -> "GruAutoencoder":
+        logger.info("gru_autoencoder reads a reference, so its scores are reconstruction scores.")
+        encoder = ReferenceEncoder(cfg, task.feature_width, task.target_dictionary)
+        return cls(encoder, AttendingGruDecoder(cfg, task.target_dictionary, task.max_length))
+
+
+register_sizes("gru_autoencoder", GruAutoencoder, **RECURRENT_SIZES)

@@ -1,0 +1,73 @@
+"""A GRU that attends after its recurrence, so that a teacher-forced pass is one fused GRU call."""
+
+from typing import Any
+
+import torch
+from fairseq.data import Dictionary
+from torch import Tensor, nn
+
+from osct_plugin.models.base import CaptionDecoder, Captioner, RegionEncoder, Tensors, register_sizes
+from osct_plugin.models.layers import attend, linear, mean_of_present, region_projection, word_embedding
+from osct_plugin.models.packing import Packing
+from osct_plugin.models.recurrent import RECURRENT_SIZES, RecurrentConfig
+
+
+class PoolingEncoder(RegionEncoder):
+    def __init__(self, cfg: RecurrentConfig, feature_width: int) -> None:
+        super().__init__()
+        self.project = region_projection(feature_width, cfg.width, cfg.dropout)
+
+    def encode(self, features: Tensor, present: Tensor, reference: Tensor) -> Tensors:
+        regions = self.project(features)
+        return {"regions": regions, "present": present, "pooled": mean_of_present(regions, present)}
+
+
+class GruDecoder(CaptionDecoder):
+    def __init__(self, cfg: RecurrentConfig, dictionary: Dictionary, max_length: int) -> None:
+        super().__init__(dictionary, max_length, linear(cfg.width, len(dictionary)))
+        self.embed = word_embedding(len(dictionary), cfg.width)
+        self.gru = nn.GRU(2 * cfg.width, cfg.width, batch_first=True)
+        self.key = linear(cfg.width, cfg.width)
+        self.combine = linear(2 * cfg.width, cfg.width)
+        self.dropout = nn.Dropout(cfg.dropout)
+
+    def context(self, encoded: Tensors) -> Tensors:
+        keys = self.key(encoded["regions"])
+        values = encoded["regions"].to(keys.dtype)
+        return {"keys": keys, "values": values, "present": encoded["present"], "pooled": encoded["pooled"]}
+
+    def teacher_forced(self, previous: Tensor, context: Tensors, packing: Packing) -> Tensor:
+        states, _ = self.gru(self._inputs(previous, context).flatten(0, 1))
+        return self._read_out(states.unflatten(0, previous.shape[:2]), context, packing)
+
+    def start(self, context: Tensors, samples: int) -> Tensors:
+        images, width = context["pooled"].shape
+        return {"hidden": context["pooled"].new_zeros(images, samples, 1, width)}
+
+    def step(
+        self, previous: Tensor, position: int, context: Tensors, state: Tensors, live: Packing
+    ) -> Tensor:
+        inputs, hidden = live.pack(self._inputs(previous, context)), live.pack(state["hidden"])
+        weights: Any = self.gru.all_weights[0]
+        state["hidden"] = live.unpack(torch.gru_cell(inputs, hidden, *weights))
+        return self._read_out(state["hidden"], context, live)
+
+    def _inputs(self, previous: Tensor, context: Tensors) -> Tensor:
+        words = self.dropout(self.embed(previous))
+        return torch.cat([words, context["pooled"][:, None, None].expand_as(words)], dim=3)
+
+    def _read_out(self, states: Tensor, context: Tensors, packing: Packing) -> Tensor:
+        """Let states (images, samples, length, width) query the regions."""
+        keys, values = context["keys"].unsqueeze(1), context["values"].unsqueeze(1)
+        seen = attend(states.flatten(1, 2), keys, values, context["present"]).reshape(states.shape)
+        return self.dropout(self.combine(packing.pack(torch.cat([states, seen], dim=3))).tanh())
+
+
+class GruCaptioner(Captioner):
+    @classmethod
+    def build_model(cls, cfg: RecurrentConfig, task: Any) -> "GruCaptioner":
+        encoder = PoolingEncoder(cfg, task.feature_width)
+        return cls(encoder, GruDecoder(cfg, task.target_dictionary, task.max_length))
+
+
+register_sizes("gru_captioner", GruCaptioner, **RECURRENT_SIZES)

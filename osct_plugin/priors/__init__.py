@@ -1,0 +1,1 @@
+"""Rules for which words may come next."""

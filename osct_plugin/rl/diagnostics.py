@@ -1,0 +1,128 @@
+"""What every RL log line shows, and warnings in plain words when it looks wrong."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+# Each figure is a ratio of two sums, since only sums can be combined across batches and ranks.
+_COUNTED_OVER = {
+    "reward": "samples",
+    "baseline": "samples",
+    "advantage": "samples",
+    "advantage_abs": "samples",
+    "alike": "images",
+    "entropy": "tokens",
+    "kl": "tokens",
+    "weight": "tokens",
+    "weight_max": "batches",
+    "weight_ess": "batches",
+    "length": "samples",
+    "cut": "samples",
+    "bad_endings": "samples",
+}
+_IN_PERCENT = ("alike", "weight_ess", "cut", "bad_endings")
+
+
+def sample_sums(
+    rewards: Tensor, baseline: Tensor, lengths: Tensor, cut: Tensor, ends_badly: Tensor
+) -> dict[str, Tensor | int]:
+    """Sums over all that was drawn. Tensors are (images, samples); a greedy baseline is (images, 1)."""
+    advantage = rewards - baseline
+    return {
+        "images": len(rewards),
+        "samples": rewards.numel(),
+        "reward": rewards.sum(),
+        "baseline": baseline.expand_as(rewards).sum(),
+        "advantage": advantage.sum(),
+        "advantage_abs": advantage.abs().sum(),
+        "alike": (advantage.abs().amax(dim=1) < 1e-5).sum(),
+        "length": lengths.sum(),
+        "cut": cut.sum(),
+        "bad_endings": ends_badly.sum(),
+    }
+
+
+@torch.no_grad()
+def policy_sums(
+    target: Tensor, log_target: Tensor, log_behaviour: Tensor, live: Tensor, weight: Tensor
+) -> dict[str, Tensor | int]:
+    """Sums over the rescored tokens. Distributions are (cells, words), and `live` and `weight` (cells,)."""
+    kl: Tensor | int = 0
+    if log_behaviour is not log_target:
+        kl = (log_behaviour.exp().mul_(log_behaviour - log_target).sum(dim=1) * live).sum()
+    shares = weight / weight.max().clamp(min=1e-37)
+    return {
+        "batches": 1,
+        "tokens": live.sum(),
+        "entropy": -((target * log_target).sum(dim=1) * live).sum(),
+        "kl": kl,
+        "weight": weight.sum(),
+        "weight_max": weight.max(),
+        "weight_ess": shares.sum().square() / (shares.square().sum() * live.sum()).clamp(min=1e-37),
+    }
+
+
+def figures(sums: Mapping[str, float]) -> dict[str, tuple[float, float]]:
+    """Each figure, with the count that it is a mean over."""
+    return {
+        name: ((100 if name in _IN_PERCENT else 1) * sums[name] / sums[over], sums[over])
+        for name, over in _COUNTED_OVER.items()
+    }
+
+
+class Monitor:
+    """Judges the figures over windows of updates, and gives each warning once."""
+
+    WINDOW = 20
+
+    def __init__(self, warm_start_cider: float | None) -> None:
+        """`warm_start_cider` is the warm start's validation score, on the scale of the reward."""
+        self._warm_start_cider = warm_start_cider
+        self._sums: Counter[str] = Counter()
+        self._updates = 0
+        self._given: set[str] = set()
+
+    def observe(self, sums: Mapping[str, float]) -> None:
+        self._sums.update(sums)
+        self._updates += 1
+        if self._updates % self.WINDOW == 0:
+            mean = {name: value for name, (value, _) in figures(self._sums).items()}
+            for name, message in self._problems(mean).items():
+                if name not in self._given:
+                    self._given.add(name)
+                    logger.warning(message)
+            self._sums.clear()
+
+    def _problems(self, mean: dict[str, float]) -> dict[str, str]:
+        problems = {}
+        if mean["weight"] < 0.01 or mean["weight_ess"] < 10:
+            problems["weights"] = (
+                f"The importance weights have vanished for most samples (mean {mean['weight']:.2g}, "
+                f"effective sample size {mean['weight_ess']:.0f}%), so RL has little to learn from. "
+                "Try --weight-scope token and --behaviour-mode tracking."
+            )
+        if mean["alike"] > 90:
+            problems["alike"] = (
+                f"The text has collapsed: for {mean['alike']:.0f}% of images every sample scores the same as "
+                "its baseline, so RL has no signal. "
+                "Try a lower --lr or --rl-weight, or an earlier warm start."
+            )
+        if mean["bad_endings"] > 20 or mean["cut"] > 50:
+            problems["endings"] = (
+                f"The text has collapsed: {mean['bad_endings']:.0f}% of samples end on a word like 'with' or "
+                f"'a', and {mean['cut']:.0f}% run into the length limit. "
+                "Try a lower --rl-weight, with the end token in the reward."
+            )
+        validation = self._warm_start_cider
+        if self._updates == self.WINDOW and validation and mean["baseline"] > 2 * validation + 0.5:
+            problems["memorised"] = (
+                f"The warm start has memorised its training set: CIDEr is {100 * mean['baseline']:.0f} there "
+                f"and {100 * validation:.0f} in validation, which leaves RL little to learn. "
+                "Start from an earlier checkpoint."
+            )
+        return problems

@@ -1,0 +1,60 @@
+"""Advantages, importance weights and the policy-gradient loss. Ratios stay in log space."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+LARGEST_LOG_WEIGHT = 30.0
+"""A long product of ratios could overflow float32, and so could its square in the gradient's norm."""
+
+
+def leave_one_out_baseline(rewards: Tensor) -> Tensor:
+    """The mean reward of each sample's siblings.
+
+    Args:
+        rewards: (images, samples), with at least two samples an image.
+    """
+    return (rewards.sum(dim=1, keepdim=True) - rewards) / (rewards.size(1) - 1)
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """How samples from the behaviour policy b are weighted to stand for the target policy π."""
+
+    relative_share: float = 0.0
+    """λ in the ratio π / (λπ + (1 − λ)b). Plain importance sampling is λ = 0."""
+    floor: float | None = None
+    cap: float | None = None
+    whole_sequence: bool = False
+
+    def __call__(self, log_target: Tensor, log_behaviour: Tensor, live: Tensor) -> Tensor:
+        """Each token's weight, without gradient. All tensors are (images, samples, length)."""
+        log_ratio = (log_target - log_behaviour).detach()
+        if share := self.relative_share:
+            mixture = torch.logaddexp(
+                log_ratio + math.log(share), torch.full_like(log_ratio, math.log1p(-share))
+            )
+            log_ratio = log_ratio - mixture
+        if self.floor is not None:
+            log_ratio = log_ratio.clamp(min=math.log(self.floor))
+        if self.cap is not None:
+            log_ratio = log_ratio.clamp(max=math.log(self.cap))
+        if self.whole_sequence:
+            log_ratio = log_ratio.masked_fill(~live, 0).sum(dim=2, keepdim=True)
+        return log_ratio.clamp(max=LARGEST_LOG_WEIGHT).exp() * live
+
+
+def policy_gradient_loss(
+    log_target: Tensor, log_behaviour: Tensor, advantage: Tensor, weight: Tensor, kl_weight: float
+) -> Tensor:
+    """The sum over tokens of −w · (A + β (log b − log π)) · log π: equation 9 of Yan et al.
+
+    Args:
+        log_target, log_behaviour: (images, samples, length), of the sampled tokens.
+        advantage: (images, samples).
+        weight: (images, samples, length), and 0 for padding.
+    """
+    signal = advantage.unsqueeze(2) + kl_weight * (log_behaviour - log_target)
+    return -((weight * signal).detach() * log_target).sum()

@@ -1,0 +1,1 @@
+"""The captioning task: batches, checkpoints, validation and the generator."""

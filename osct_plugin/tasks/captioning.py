@@ -1,0 +1,205 @@
+"""The `captioning` task."""
+
+import logging
+from argparse import ArgumentParser
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from fairseq import metrics, utils
+from fairseq.data import Dictionary
+from fairseq.dataclass import FairseqDataclass
+from fairseq.optim.amp_optimizer import AMPOptimizer
+from fairseq.tasks import FairseqTask, register_task
+from omegaconf import MISSING, OmegaConf
+from torch import Tensor, distributed
+
+from osct_plugin.data.features import FeatureFile
+from osct_plugin.data.folder import DICTIONARY, FEATURES, DataFolder
+from osct_plugin.data.tokeniser import model_tokens
+from osct_plugin.errors import UserError
+from osct_plugin.metrics.token_scorer import TokenScorer
+from osct_plugin.models.base import Captioner
+from osct_plugin.options import option
+from osct_plugin.priors.repetition import RepeatBlocker
+from osct_plugin.rl.behaviour import BehaviourPolicy
+from osct_plugin.rl.rollout import roll_out
+from osct_plugin.tasks import checkpoints
+from osct_plugin.tasks.dataset import CaptionDataset
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class CaptioningConfig(FairseqDataclass):
+    data: str = option(MISSING, "a DATA folder from `osct prepare`")
+    bfloat16: bool = option(False, "train under bfloat16 autocast (fairseq's own --bf16 is for TPUs)")
+
+
+@register_task("captioning", dataclass=CaptioningConfig)
+class CaptioningTask(FairseqTask):
+    @classmethod
+    def add_args(cls, parser: ArgumentParser) -> None:
+        super().add_args(parser)
+        # fairseq would round --batch-size 20 down to 16, stop at 200 tokens whatever the data's limit, and
+        # use a DDP that fails on CPUs and misses gradients when a criterion calls the decoder directly.
+        parser.set_defaults(required_batch_size_multiple=1, max_len_b=1_000_000, ddp_backend="legacy_ddp")
+
+    def __init__(self, cfg: CaptioningConfig) -> None:
+        super().__init__(cfg)
+        self.folder = DataFolder(Path(cfg.data))
+        with self.folder.reading(DICTIONARY) as path:
+            self._dictionary = Dictionary.load(str(path))
+        self.features = FeatureFile(self.folder.path / FEATURES)
+        self.feature_width, self.max_length = self.features.width, self.folder.manifest.max_length
+        self.data_description = checkpoints.describe_data(self.folder.manifest, self._dictionary)
+
+        self.start: dict[str, Any] | None = None
+        """The `task_state` of the checkpoint that training starts from."""
+        self.resumes = self._reads_reference = False
+        self.validation_cider: float | None = None
+        # An RL criterion sets these two.
+        self.reward_end_token: bool | None = None
+        self.behaviour: BehaviourPolicy | None = None
+
+        self.run_cfg = cfg._get_root() if OmegaConf.is_config(cfg) else None
+        if self.run_cfg is not None and "common_eval" not in self.run_cfg:
+            self.run_cfg = None
+        if self.run_cfg is not None and self.run_cfg.common_eval.path:
+            for path in utils.split_paths(self.run_cfg.common_eval.path):
+                checkpoints.open_checkpoint(path, "--path", self.data_description)
+
+    @property
+    def source_dictionary(self) -> None:
+        return None
+
+    @property
+    def target_dictionary(self) -> Dictionary:
+        return self._dictionary
+
+    def has_sharded_data(self, split: str) -> bool:
+        """fairseq would take a colon in the folder's name for a list of shards."""
+        return False
+
+    def load_dataset(self, split: str, **kwargs: Any) -> None:
+        images = self.folder.images(split)
+        references = [[model_tokens(text) for text in image.references] for image in images]
+        # Only the trainer's call for its training data names a data_selector.
+        training = "data_selector" in kwargs
+        end_token = self.reward_end_token if training else False
+        dataset = self.datasets[split] = CaptionDataset(
+            split,
+            [image.id for image in images],
+            references,
+            self.features,
+            self._dictionary,
+            self.max_length,
+            per_reference=end_token is None,
+            shuffle=training,
+            scorer=None if end_token is None else TokenScorer(references, self._dictionary, end_token),
+        )
+        logger.info(
+            f"{split}: {len(images):,} images and {sum(map(len, references)):,} references, "
+            f"of which {dataset.cut_references:,} are cut at {self.max_length} tokens"
+        )
+
+    def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Captioner:
+        model = super().build_model(cfg, from_checkpoint)
+        if not isinstance(model, Captioner):
+            raise UserError("--task captioning needs a captioner, such as --arch meshed_transformer.")
+        if self.run_cfg is not None and not from_checkpoint:
+            self._check_training(model, self.run_cfg)
+        self._reads_reference = model.reads_reference
+        return model
+
+    def build_criterion(self, cfg: Any) -> Any:
+        reads_reference = self._reads_reference
+        criterion = super().build_criterion(cfg)
+        if reads_reference and self.reward_end_token is not None:
+            raise UserError(
+                "gru_autoencoder reads the reference, so it cannot be the target of RL. "
+                "Give its checkpoint to --behaviour-path, and train another --arch."
+            )
+        return criterion
+
+    def _check_training(self, model: Captioner, cfg: Any) -> None:
+        """Catch mistakes now: later they would end in a traceback and leave a `crash.pt`."""
+        if cfg.common.bf16:
+            raise UserError("fairseq's --bf16 is for TPUs. Use --bfloat16.")
+        # Broadcasting a checkpoint would have to unpickle it.
+        cfg.checkpoint.load_checkpoint_on_all_dp_ranks = True
+        checkpoint, self.resumes = checkpoints.starting_checkpoint(cfg.checkpoint, self.data_description)
+        if checkpoint is not None:
+            checkpoints.check_same_shapes(checkpoint, model, cfg.model._name)
+            if cfg.ema.store_ema and "ema" not in checkpoint["extra_state"]:
+                raise UserError(
+                    "fairseq cannot --store-ema from a checkpoint that has no average. "
+                    "Train the warm start with --store-ema too, or leave the flag out."
+                )
+            self.start = checkpoint["task_state"]
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {**self.data_description, "validation_cider": self.validation_cider}
+        if self.behaviour and self.behaviour.tracks:
+            state["tracking_policy"] = self.behaviour.state_dict()
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        checkpoints.check_same_data(state_dict, self.data_description, "The checkpoint")
+
+    def train_step(
+        self,
+        sample: dict[str, Any],
+        model: Any,
+        criterion: Any,
+        optimizer: Any,
+        update_num: int,
+        ignore_grad: bool = False,
+    ) -> tuple[Tensor, Any, dict[str, Any]]:
+        model.train()
+        model.set_num_updates(update_num)
+        if distributed.is_initialized():
+            # fairseq seeds every rank alike, so they would all draw the same noise.
+            torch.manual_seed(int(torch.randint(2**31, ())) + distributed.get_rank())
+        precision = torch.bfloat16 if self.cfg.bfloat16 else torch.float16
+        mixed = self.cfg.bfloat16 or isinstance(optimizer, AMPOptimizer)
+        with torch.autocast(sample["target"].device.type, precision, enabled=mixed):
+            loss, sample_size, log = criterion(model, sample)
+        optimizer.backward(loss * (not ignore_grad))
+        if self.behaviour:
+            self.behaviour.backward(ignore_grad)
+        return loss, sample_size, log
+
+    def optimizer_step(self, optimizer: Any, model: Any, update_num: int) -> None:
+        super().optimizer_step(optimizer, model, update_num)
+        if self.behaviour:
+            self.behaviour.step(optimizer.get_lr())
+
+    def valid_step(
+        self, sample: dict[str, Any], model: Any, criterion: Any
+    ) -> tuple[Tensor, Any, dict[str, Any]]:
+        loss, sample_size, log = super().valid_step(sample, model, criterion)
+        scorer = self.datasets[sample["split"]].scorer
+        with torch.no_grad():
+            tokens = roll_out(model.decoder, model.context(sample["net_input"]), sampled=0, greedy=True)
+        log["cider"] = scorer.corpus.cider(scorer.words(tokens), sample["references"]).sum()
+        log["decoded"] = len(tokens)
+        return loss, sample_size, log
+
+    def reduce_metrics(self, logging_outputs: list[dict[str, Any]], criterion: Any) -> None:
+        super().reduce_metrics(logging_outputs, criterion)
+        if images := float(sum(log.get("decoded", 0) for log in logging_outputs)):
+            cider = float(sum(log["cider"] for log in logging_outputs))
+            metrics.log_scalar("cider", 100 * cider / images, images, priority=5, round=2)
+        elif hasattr(criterion, "watch"):
+            criterion.watch(logging_outputs)
+
+    def post_validate(self, model: Captioner, stats: dict[str, Any], meters: Any) -> None:
+        self.validation_cider = stats.get("cider")
+
+    def build_generator(self, models: list[Captioner], args: Any, **kwargs: Any) -> Any:
+        generator = super().build_generator(models, args, **kwargs)
+        if getattr(generator, "repeat_ngram_blocker", None) is not None:
+            generator.repeat_ngram_blocker = RepeatBlocker(args.no_repeat_ngram_size)
+        return generator

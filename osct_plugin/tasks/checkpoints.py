@@ -1,0 +1,92 @@
+"""What a checkpoint records of its data, and how a wrong checkpoint is caught before any work."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from fairseq.data import Dictionary
+
+from osct_plugin.data.folder import Manifest
+from osct_plugin.errors import UserError
+
+FORMAT = 1
+
+
+def describe_data(manifest: Manifest, dictionary: Dictionary) -> dict[str, Any]:
+    """The part of a checkpoint's `task_state` that makes it usable alone, in plain lists and dicts."""
+    return {
+        "osct_format": FORMAT,
+        "vocabulary": list(dictionary.symbols),
+        "tokeniser": manifest.tokeniser,
+        "extractor": manifest.extractor,
+        "feature_width": manifest.feature_width,
+        "max_length": manifest.max_length,
+    }
+
+
+def open_checkpoint(path: str | Path, flag: str, data: dict[str, Any]) -> dict[str, Any]:
+    """Open the checkpoint that `flag` names, if it was trained on data like that of `describe_data`."""
+    name = f"{flag} {path}"
+    if not Path(path).is_file():
+        raise UserError(f"{name}: there is no such file. Check the spelling of the path.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError) as error:
+        raise UserError(
+            f"{name} is damaged, is no checkpoint, or would run code when opened. "
+            "Name a checkpoint that fairseq-train wrote."
+        ) from error
+    check_same_data(checkpoint.get("task_state") if isinstance(checkpoint, dict) else None, data, name)
+    return dict(checkpoint)
+
+
+def check_same_data(recorded: dict[str, Any] | None, data: dict[str, Any], name: str) -> None:
+    if not recorded or "osct_format" not in recorded:
+        raise UserError(f"{name} is not an osct captioner. Name one trained with --task captioning.")
+    if recorded["osct_format"] > FORMAT:
+        raise UserError(f"{name} was written by a newer osct. Upgrade osct.")
+    remedy = "Use the DATA folder that it was trained on, or train it again on this one."
+    theirs, ours = recorded["vocabulary"], data["vocabulary"]
+    if theirs != ours:
+        differences = (
+            f"{a!r} where dict.txt has {b!r}" for a, b in zip(theirs, ours, strict=False) if a != b
+        )
+        difference = next(differences, f"{len(theirs):,} tokens against {len(ours):,}")
+        raise UserError(f"{name} has another vocabulary than the DATA folder: {difference}. {remedy}")
+    for key in ("tokeniser", "extractor", "feature_width"):
+        if recorded[key] != data[key]:
+            raise UserError(
+                f"{name} has another {key.replace('_', ' ')} than the DATA folder: "
+                f"{recorded[key]} against {data[key]}. {remedy}"
+            )
+
+
+def starting_checkpoint(cfg: Any, data: dict[str, Any]) -> tuple[dict[str, Any] | None, bool]:
+    """The checkpoint that fairseq's trainer is about to load, if any, and whether that resumes a run.
+
+    Args:
+        cfg: the run's `checkpoint` config.
+    """
+    last = Path(cfg.save_dir, f"checkpoint_last{cfg.checkpoint_suffix or ''}.pt")
+    if cfg.restore_file != "checkpoint_last.pt":
+        return open_checkpoint(cfg.restore_file, "--restore-file", data), not cfg.reset_optimizer
+    if last.exists():
+        return open_checkpoint(last, "The run in --save-dir,", data), not cfg.reset_optimizer
+    if cfg.continue_once:
+        return open_checkpoint(cfg.continue_once, "--continue-once", data), not cfg.reset_optimizer
+    if cfg.finetune_from_model is not None:
+        return open_checkpoint(cfg.finetune_from_model, "--finetune-from-model", data), False
+    return None, False
+
+
+def check_same_shapes(checkpoint: dict[str, Any], model: torch.nn.Module, arch: str) -> None:
+    theirs = {name: weights.shape for name, weights in checkpoint["model"].items()}
+    if theirs != {name: weights.shape for name, weights in model.state_dict().items()}:
+        sizes = dict(checkpoint["cfg"]["model"])
+        trained = sizes.pop("_name")
+        flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in sizes.items())
+        raise UserError(
+            f"The checkpoint to start from does not fit this {arch}. It needs --arch {trained} {flags}. "
+            "To train a new model, use an empty --save-dir and no warm start."
+        )

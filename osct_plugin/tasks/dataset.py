@@ -1,0 +1,107 @@
+"""Batches of padded regions and references."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq.data import Dictionary, FairseqDataset
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from osct_plugin.data.features import FeatureFile
+from osct_plugin.metrics.token_scorer import TokenScorer
+
+
+class CaptionDataset(FairseqDataset):
+    """An item is an image and one of its references, as the target.
+
+    With `per_reference` there is an item for every reference. Otherwise there is one for every image,
+    numbered by its row in the split, and each epoch takes the image's next reference.
+    """
+
+    def __init__(
+        self,
+        split: str,
+        ids: Sequence[str],
+        references: Sequence[Sequence[Sequence[str]]],
+        features: FeatureFile,
+        dictionary: Dictionary,
+        max_length: int,
+        per_reference: bool,
+        shuffle: bool,
+        scorer: TokenScorer | None,
+    ) -> None:
+        self.split, self.ids, self.features, self.scorer = split, ids, features, scorer
+        self.per_reference, self.shuffle, self.max_length = per_reference, shuffle, max_length
+        self.pad, self.end = dictionary.pad(), dictionary.eos()
+        self.epoch = 1
+        # A cut reference gets no end token, which would teach the model to stop in mid-sentence.
+        encoded = [
+            [*map(dictionary.index, tokens), self.end][:max_length]
+            for image in references
+            for tokens in image
+        ]
+        self.cut_references = sum(tokens[-1] != self.end for tokens in encoded)
+        self._tokens = np.array([token for tokens in encoded for token in tokens], dtype=np.int32)
+        self._first_token = np.cumsum([0, *map(len, encoded)])
+        self._first_reference = np.cumsum([0, *map(len, references)])
+        self._owner = np.repeat(np.arange(len(ids)), np.diff(self._first_reference))
+
+    def __len__(self) -> int:
+        return len(self._owner if self.per_reference else self.ids)
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.shuffle:
+            self.epoch = epoch
+
+    def __getitem__(self, index: int) -> tuple[int, Tensor, Tensor]:
+        if self.per_reference:
+            row, reference = self._owner[index], index
+        else:
+            first, end = self._first_reference[index : index + 2]
+            # Images start at different references, since some datasets sort them by length.
+            turn = self.epoch + index if self.shuffle else 0
+            row, reference = index, first + turn % (end - first)
+        tokens = self._tokens[self._first_token[reference] : self._first_token[reference + 1]]
+        return int(row), torch.from_numpy(self.features[self.ids[row]]), torch.from_numpy(tokens).long()
+
+    def collater(self, samples: list[tuple[int, Tensor, Tensor]]) -> dict[str, Any]:
+        if not samples:
+            return {}
+        rows, regions, targets = map(list, zip(*samples, strict=True))
+        features = pad_sequence(regions, batch_first=True)
+        counts = torch.tensor([len(image) for image in regions])
+        target = pad_sequence(targets, batch_first=True, padding_value=self.pad)
+        previous = torch.nn.functional.pad(target[:, :-1], (1, 0), value=self.end)
+        return {
+            "id": torch.tensor(rows),
+            "split": self.split,
+            "nsentences": len(rows),
+            "ntokens": sum(map(len, targets)),
+            "net_input": {
+                "features": features,
+                "padding_mask": torch.arange(features.size(1)) >= counts.unsqueeze(1),
+                "reference": target,
+                "prev_output_tokens": previous.masked_fill(target == self.pad, self.pad),
+            },
+            "target": target,
+            "references": self.scorer and self.scorer.corpus.select(rows),
+        }
+
+    def ordered_indices(self) -> np.ndarray:
+        return np.random.permutation(len(self)) if self.shuffle else np.arange(len(self))
+
+    def num_tokens(self, index: int) -> int:
+        """For --max-tokens, every item counts as the length limit, which a decoded text may reach."""
+        return self.max_length
+
+    size = num_tokens
+
+    def filter_indices_by_size(self, indices: np.ndarray, max_sizes: Any) -> tuple[np.ndarray, list[int]]:
+        return indices, []
+
+    @property
+    def can_reuse_epoch_itr_across_epochs(self) -> bool:
+        """A reused loader's workers would keep the epoch that they started in."""
+        return not self.shuffle

@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Makes .venv with osct and the tested versions of all that it needs. PYTHON chooses the interpreter.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# The hook is copied into the environment, and the environment breaks if its folder moves.
+wanted=$({ pwd -P; cat pyproject.toml constraints.txt hook/osct_hook.*; } | cksum)
+[[ -f .venv/installed && $(<.venv/installed) == "$wanted" ]] && exit 0
+
+supported() { "$1" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))' 2>/dev/null; }
+python=
+for candidate in ${PYTHON:-.venv/bin/python python3 python3.12 python3.11 python3.10}; do
+  if supported "$candidate"; then
+    python=$("$candidate" -c 'import sys; print(sys._base_executable)')
+    break
+  fi
+done
+
+missing=()
+if [[ -z $python ]]; then
+  missing+=("Python 3.10, 3.11 or 3.12 (name yours with PYTHON=/path/to/python)")
+else
+  "$python" -c 'import venv, ensurepip' 2>/dev/null ||
+    missing+=("Python's venv module (Debian and Ubuntu: apt install python3-venv)")
+  [[ -f $("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
+    missing+=("Python's C headers, to build fairseq (Debian and Ubuntu: apt install python3-dev)")
+fi
+compiler=${CXX:-c++}
+command -v "${compiler%% *}" >/dev/null ||
+  missing+=("a C++ compiler, to build fairseq (Debian and Ubuntu: apt install g++; macOS: xcode-select --install)")
+if ((${#missing[@]})); then
+  printf 'osct: this machine lacks %s\n' "${missing[@]}" >&2
+  exit 1
+fi
+command -v java >/dev/null || echo "osct: Java was not found. All will work but the METEOR score." >&2
+
+echo "Installing into .venv. The first time, this takes a few minutes." >&2
+"$python" -m venv .venv
+# Later versions of pip refuse the metadata of omegaconf 2.0, which fairseq requires.
+.venv/bin/python -m pip install --quiet pip==24.0 >&2
+.venv/bin/python -m pip install --constraint constraints.txt --editable '.[dev]' >&2
+echo "$wanted" >.venv/installed
