@@ -12,9 +12,19 @@ if TYPE_CHECKING:
 
 
 class _Finder:
-    searching = False
+    prepared = searching = False
+
+    def prepare(self) -> None:
+        if not self.prepared:
+            self.prepared = True
+            from osct_plugin.compat import before_import
+
+            before_import()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
+        if "hydra" in sys.modules and not self.prepared:
+            # A finder ahead of this one is loading hydra. pytest's does, since hydra has a pytest plugin.
+            self.prepare()
         if name not in ("fairseq", "hydra") or self.searching:
             return None
         from importlib.util import find_spec
@@ -30,12 +40,12 @@ class _Finder:
         execute = spec.loader.exec_module
 
         def execute_mended(module: "ModuleType") -> None:
-            from osct_plugin import compat
-
-            compat.before_import()
+            self.prepare()
             execute(module)
             if module.__name__ == "fairseq":
-                compat.after_fairseq_import()
+                from osct_plugin.compat import after_fairseq_import
+
+                after_fairseq_import()
 
         spec.loader.exec_module = execute_mended  # type: ignore[method-assign]
         return spec

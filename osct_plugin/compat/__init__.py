@@ -5,7 +5,6 @@ from functools import cache
 from osct_plugin.compat import patches
 
 
-@cache
 def before_import() -> None:
     """Apply what must hold before fairseq or hydra can be imported."""
     patches.hash_config_dataclasses()

@@ -42,9 +42,12 @@ class Thing:
 
 def write_demo(out: Path, scenes: int, seed: int) -> None:
     """Write `images/` and then `metadata.jsonl`. A tenth of the scenes each go to validation and test."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    unfinished = out / "metadata.jsonl.partial"
+    if out.exists() and not unfinished.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not empty. Name a new folder.")
-    (out / "images").mkdir(parents=True)
+    out.mkdir(parents=True, exist_ok=True)
+    unfinished.touch()
+    (out / "images").mkdir(exist_ok=True)
     generator = random.Random(seed)
     lines = []
     for number in tqdm(range(scenes), desc="Drawing scenes", unit="scene", mininterval=2):
@@ -58,7 +61,8 @@ def write_demo(out: Path, scenes: int, seed: int) -> None:
         captions = [_describe(things, background, generator) for _ in range(DESCRIPTIONS)]
         split = {1: "valid", 2: "test"}.get(number % 10, "train")
         lines.append(json.dumps({"file_name": name, "captions": captions, "split": split}) + "\n")
-    (out / "metadata.jsonl").write_text("".join(lines), "utf-8")
+    unfinished.write_text("".join(lines), "utf-8")
+    unfinished.replace(out / "metadata.jsonl")
 
 
 def _draw(things: list[Thing], background: str, generator: random.Random) -> Image.Image:

@@ -33,6 +33,8 @@ def sample_sums(
 ) -> dict[str, Tensor | int]:
     """Sums over all that was drawn. Tensors are (images, samples); a greedy baseline is (images, 1)."""
     advantage = rewards - baseline
+    # A lone sample has only its baseline to be like.
+    spread = rewards.amax(dim=1) - rewards.amin(dim=1) if rewards.size(1) > 1 else advantage.abs()
     return {
         "images": len(rewards),
         "samples": rewards.numel(),
@@ -40,7 +42,7 @@ def sample_sums(
         "baseline": baseline.expand_as(rewards).sum(),
         "advantage": advantage.sum(),
         "advantage_abs": advantage.abs().sum(),
-        "alike": (advantage.abs().amax(dim=1) < 1e-5).sum(),
+        "alike": (spread < 1e-5).sum(),
         "length": lengths.sum(),
         "cut": cut.sum(),
         "bad_endings": ends_badly.sum(),
@@ -108,8 +110,8 @@ class Monitor:
             )
         if mean["alike"] > 90:
             problems["alike"] = (
-                f"The text has collapsed: for {mean['alike']:.0f}% of images every sample scores the same as "
-                "its baseline, so RL has no signal. "
+                f"The text has collapsed: for {mean['alike']:.0f}% of images every sample scores the same, "
+                "so RL has no signal. "
                 "Try a lower --lr or --rl-weight, or an earlier warm start."
             )
         if mean["bad_endings"] > 20 or mean["cut"] > 50:

@@ -109,7 +109,7 @@ class CaptioningTask(FairseqTask):
         if not isinstance(model, Captioner):
             raise UserError("--task captioning needs a captioner, such as --arch meshed_transformer.")
         if self.run_cfg is not None and not from_checkpoint:
-            self._check_training(model, self.run_cfg)
+            self._check_training(self.run_cfg)
         self._reads_reference = model.reads_reference
         return model
 
@@ -123,7 +123,7 @@ class CaptioningTask(FairseqTask):
             )
         return criterion
 
-    def _check_training(self, model: Captioner, cfg: Any) -> None:
+    def _check_training(self, cfg: Any) -> None:
         """Catch mistakes now: later they would end in a traceback and leave a `crash.pt`."""
         if cfg.common.bf16:
             raise UserError("fairseq's --bf16 is for TPUs. Use --bfloat16.")
@@ -131,7 +131,7 @@ class CaptioningTask(FairseqTask):
         cfg.checkpoint.load_checkpoint_on_all_dp_ranks = True
         checkpoint, self.resumes = checkpoints.starting_checkpoint(cfg.checkpoint, self.data_description)
         if checkpoint is not None:
-            checkpoints.check_same_shapes(checkpoint, model, cfg.model._name)
+            checkpoints.check_same_model(checkpoint, cfg.model)
             if cfg.ema.store_ema and "ema" not in checkpoint["extra_state"]:
                 raise UserError(
                     "fairseq cannot --store-ema from a checkpoint that has no average. "

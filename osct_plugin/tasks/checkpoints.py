@@ -80,13 +80,13 @@ def starting_checkpoint(cfg: Any, data: dict[str, Any]) -> tuple[dict[str, Any] 
     return None, False
 
 
-def check_same_shapes(checkpoint: dict[str, Any], model: torch.nn.Module, arch: str) -> None:
-    theirs = {name: weights.shape for name, weights in checkpoint["model"].items()}
-    if theirs != {name: weights.shape for name, weights in model.state_dict().items()}:
-        sizes = dict(checkpoint["cfg"]["model"])
+def check_same_model(checkpoint: dict[str, Any], cfg: Any) -> None:
+    """Refuse to load a checkpoint into a model of another architecture or size. Dropout may differ."""
+    sizes = {key: value for key, value in checkpoint["cfg"]["model"].items() if key != "dropout"}
+    if any(key not in cfg or cfg[key] != value for key, value in sizes.items()):
         trained = sizes.pop("_name")
         flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in sizes.items())
         raise UserError(
-            f"The checkpoint to start from does not fit this {arch}. It needs --arch {trained} {flags}. "
+            f"The checkpoint to start from does not fit this {cfg._name}. It needs --arch {trained} {flags}. "
             "To train a new model, use an empty --save-dir and no warm start."
         )

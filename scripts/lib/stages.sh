@@ -1,0 +1,108 @@
+# The settings and stages that quickstart.sh and compare.sh share. Source it, then call `start "$@"`.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+PLUGIN=(--user-dir osct_plugin --task captioning)
+TARGET=meshed_transformer_small
+
+# Sized for two CPU cores, and chosen on the validation splits. A stage is (updates, batch size, peak rate).
+demo_settings() {
+  FEATURES=(--extractor patches)
+  WARM_START=(700 32 1.5e-3)
+  BEHAVIOUR=(500 32 4e-3)
+  RL=(240 12 3e-4)
+}
+photo_settings() {
+  FEATURES=(--image-size 168)
+  WARM_START=(2400 64 1.5e-3)
+  BEHAVIOUR=(1400 64 4e-3)
+  RL=(1200 20 3e-4)
+}
+
+fail() {
+  echo "osct: error: $*" >&2
+  exit 2
+}
+
+# Sets DATASET, RUN and RECIPE from the arguments, installs, and takes the settings for the dataset.
+start() {
+  DATASET='' RUN='' RECIPE=default
+  while (($#)); do
+    case $1 in
+      --out) RUN=${2:-} && [[ -n $RUN ]] && shift || fail "--out needs a folder." ;;
+      --recipe) RECIPE=${2:-} && [[ $RECIPE =~ ^(default|paper)$ ]] && shift || fail "--recipe is default or paper." ;;
+      -h | --help) sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0" && exit 0 ;;
+      -*) fail "Unknown option $1. See $0 --help." ;;
+      *) [[ -z $DATASET ]] && DATASET=$1 || fail "Name one dataset, not both $DATASET and $1." ;;
+    esac
+    shift
+  done
+
+  local source=demo
+  if [[ -n $DATASET ]]; then
+    [[ -e $DATASET ]] || fail "There is no dataset $DATASET. Check the path, or name none for the demo scenes."
+    source=$(realpath -- "$DATASET")
+    photo_settings
+  else
+    demo_settings
+  fi
+  if [[ -z $RUN ]]; then
+    RUN=runs/${source##*/}
+    [[ $RECIPE == default ]] || RUN+=-$RECIPE
+  fi
+  # fairseq reads a colon as a separator of paths, and hydra cannot quote these other characters.
+  [[ $RUN != *[:\'\\\$]* ]] || fail "fairseq cannot use a path with : ' \\ or \$ in it. Give another --out."
+
+  "$ROOT/scripts/setup.sh"
+  export PATH="$ROOT/.venv/bin:$PATH"
+
+  # Resuming with other inputs would report the earlier run's models as this one's.
+  local inputs="$source with the $RECIPE recipe"
+  mkdir -p -- "$RUN"
+  [[ -s $RUN/inputs.txt ]] || echo "$inputs" >"$RUN/inputs.txt"
+  [[ $(<"$RUN/inputs.txt") == "$inputs" ]] || fail "$RUN holds a run of $(<"$RUN/inputs.txt"). Give another --out."
+}
+
+# Prints a command as it could be typed, then runs it.
+run() {
+  printf '\n$%s\n' "$(printf ' %q' "$@")" >&2
+  "$@"
+}
+
+# stage NAME COMMAND...: trains RUN/NAME, unless that is done. fairseq would add an update to a finished run.
+stage() {
+  local folder=$RUN/$1
+  shift
+  [[ ! -e $folder/finished ]] || return 0
+  mkdir -p -- "$folder"
+  run "$@" | tee -a "$folder/train.log" | { grep --line-buffered -E 'train_inner|valid on|osct_plugin|WARN|ERROR' || true; }
+  touch "$folder/finished"
+}
+
+# train NAME UPDATES BATCH_SIZE RATE FLAG...: the rate rises for a twentieth of the updates, then falls to 0.
+train() {
+  local name=$1 updates=$2 batch_size=$3 rate=$4
+  shift 4
+  stage "$name" fairseq-train "$RUN/data" "${PLUGIN[@]}" "$@" \
+    --optimizer adam --adam-betas 0.9,0.98 --clip-norm 1 --batch-size "$batch_size" --max-update "$updates" \
+    --lr "$rate" --lr-scheduler polynomial_decay --warmup-updates $((updates / 20)) --total-num-update "$updates" \
+    --best-checkpoint-metric cider --maximize-best-checkpoint-metric --batch-size-valid 100 \
+    --save-dir "$RUN/$name" --no-epoch-checkpoints --log-format simple --log-interval 50 \
+    --num-workers 0 --distributed-world-size 1
+}
+
+# fine_tune NAME UPDATES BATCH_SIZE RATE FLAG...: continues from the warm start.
+fine_tune() {
+  train "$@" --arch $TARGET --finetune-from-model "$RUN/xe/checkpoint_best.pt"
+}
+
+# report FILE NAME...: decodes the test split greedily with each stage's best checkpoint, and scores them all.
+report() {
+  local file=$1 name outputs=()
+  shift
+  for name; do
+    outputs+=("$RUN/$name/generate-test.txt")
+    run fairseq-generate "$RUN/data" "${PLUGIN[@]}" --path "$RUN/$name/checkpoint_best.pt" \
+      --beam 1 --batch-size 100 --num-workers 0 --results-path "$RUN/$name" >"$RUN/$name/generate.log"
+  done
+  run osct score --references "$RUN/data" --hypotheses "${outputs[@]}" --examples 4 --out "$RUN/$file"
+}

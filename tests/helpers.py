@@ -1,0 +1,140 @@
+"""Small DATA folders, and fairseq run as a command or built in this process."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from fairseq import options, tasks
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+
+from osct_plugin.data import folder, tokeniser
+from osct_plugin.data.captions import SPLITS, CaptionedImage
+from osct_plugin.data.features import write_features
+
+ROOT = Path(__file__).parent.parent
+PLUGIN = ["--user-dir", "osct_plugin", "--task", "captioning"]
+TRAINING = [
+    *("--optimizer", "adam", "--batch-size", "10", "--batch-size-valid", "50", "--num-workers", "0"),
+    *("--log-format", "json", "--log-interval", "10", "--no-epoch-checkpoints"),
+    *("--best-checkpoint-metric", "cider", "--maximize-best-checkpoint-metric"),
+]
+ARCHITECTURES = ["meshed_transformer", "gru_captioner", "gru_autoencoder"]
+
+
+def write_data(path, references, features, max_length=12, words=None):
+    """Write a DATA folder from {split: each image's references} and {split: each image's regions}."""
+    images = [
+        CaptionedImage(f"{split}{row}", texts, split=split)
+        for split in SPLITS
+        for row, texts in enumerate(references.get(split, []))
+    ]
+    regions = [array for split in SPLITS for array in features.get(split, [])]
+    tokens = [
+        token for image in references["train"] for text in image for token in tokeniser.model_tokens(text)
+    ]
+    counts = {split: {"images": len(texts)} for split, texts in references.items()}
+    width = regions[0].shape[1]
+    manifest = folder.Manifest(tokeniser.NAME, {"name": "synthetic"}, width, max_length, counts)
+    with folder.staged(path) as staging:
+        write_features(
+            staging / folder.FEATURES, [i.id for i in images], [*map(len, regions)], width, regions
+        )
+        folder.write_text_files(staging, manifest, images, Counter(words or tokens))
+    return path
+
+
+def write_animals(path):
+    """A small task: the features name a colour and an animal, among a varying number of regions."""
+    colours, animals = ["red", "blue", "green", "black"], ["cat", "dog", "bird", "fish"]
+    forms = [
+        "A {} {} sits on the mat.",
+        "The {} {} is here.",
+        "A {1}.",
+        "There is a {} {}.",
+        "An animal, I think.",
+    ]
+    generator = np.random.default_rng(0)
+    references, features = {}, {}
+    for split, count in zip(SPLITS, (200, 25, 25), strict=True):
+        kinds = generator.integers(4, size=(count, 2))
+        references[split] = [
+            [forms[form].format(colours[c], animals[a]) for form in generator.permutation(5)[: 3 + row % 3]]
+            for row, (c, a) in enumerate(kinds)
+        ]
+        features[split] = [
+            np.eye(4)[kind].flatten() + 0.1 * generator.normal(size=(generator.integers(2, 7), 8))
+            for kind in kinds
+        ]
+    references["valid"][0].append("A quokka, a red quokka.")
+    return write_data(path, references, features)
+
+
+def build(data, *flags, arch="meshed_transformer_tiny", seed=0):
+    """The task, model and criterion as `fairseq-train` would build them, with the training split loaded."""
+    import osct_plugin.register  # noqa: F401
+
+    arguments = [data, *PLUGIN, "--arch", arch, "--save-dir", data / "unused", *flags]
+    args = options.parse_args_and_arch(options.get_training_parser(), [*map(str, arguments)])
+    cfg = convert_namespace_to_omegaconf(args)
+    torch.manual_seed(seed)
+    task = tasks.setup_task(cfg.task)
+    model = task.build_model(cfg.model)
+    criterion = task.build_criterion(cfg.criterion)
+    task.load_dataset("train", data_selector=None)
+    return SimpleNamespace(cfg=cfg, task=task, model=model, criterion=criterion)
+
+
+def batch(run, indices, split="train"):
+    dataset = run.task.dataset(split)
+    return dataset.collater([dataset[index] for index in indices])
+
+
+def save_checkpoint(run, path):
+    """The parts of a fairseq checkpoint that a behaviour policy or a warm start is read from."""
+    cfg = {"model": {key: value for key, value in run.cfg.model.items()}}  # noqa: C416
+    state = {
+        "cfg": cfg,
+        "model": run.model.state_dict(),
+        "task_state": run.task.state_dict(),
+        "extra_state": {},
+    }
+    torch.save(state, path)
+    return path
+
+
+def command(program, *arguments, cwd=None, check=True, env=None):
+    """Run one of the environment's programs, by default from outside the checkout."""
+    result = subprocess.run(
+        [Path(sys.executable).with_name(program), *map(str, arguments)],
+        cwd=cwd or sys.prefix,
+        env={**os.environ, "OMP_NUM_THREADS": "1", **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert not check or result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
+    return result
+
+
+def train(data, save_dir, *flags, arch="meshed_transformer_tiny", **options):
+    arguments = [data, *PLUGIN, *TRAINING, "--arch", arch, "--save-dir", save_dir, *flags]
+    return command("fairseq-train", *arguments, **options)
+
+
+def logged(result, tag):
+    """The JSON log lines of one kind, such as `train_inner` or `valid`."""
+    lines = [line.partition(f"| {tag} | ")[2] for line in result.stdout.splitlines()]
+    return [{key: float(value) for key, value in json.loads(line).items()} for line in lines if line]
+
+
+def assert_one_message(result, *phrases):
+    assert result.returncode != 0
+    assert "Traceback" not in result.stderr + result.stdout
+    (message,) = [line for line in result.stderr.splitlines() if line.startswith("osct: error: ")]
+    assert all(phrase in message for phrase in phrases), message

@@ -1,0 +1,69 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from helpers import build, save_checkpoint
+from osct_plugin.errors import UserError
+
+
+@pytest.fixture(scope="module")
+def checkpoint(animals):
+    return save_checkpoint(build(animals), animals.parent / "random.pt")
+
+
+def test_features_from_another_extractor_of_the_same_width_are_refused(animals, checkpoint, tmp_path):
+    data = shutil.copytree(animals, tmp_path / "data")
+    manifest = json.loads((data / "manifest.json").read_text())
+    (data / "manifest.json").write_text(json.dumps(manifest | {"extractor": {"name": "other"}}))
+    with pytest.raises(UserError, match=r"another extractor.*synthetic.*other"):
+        build(data, "--finetune-from-model", checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--arch", "gru_captioner_tiny"], "needs --arch meshed_transformer_tiny"),
+        (["--width", "16"], "--width 32"),
+        # The weights have the same shapes for any number of heads.
+        (["--heads", "4"], "--heads 2"),
+        (["--store-ema"], "has no average"),
+    ],
+)
+def test_a_warm_start_that_does_not_fit_is_refused(animals, checkpoint, flags, message):
+    with pytest.raises(UserError, match=message):
+        build(animals, "--finetune-from-model", checkpoint, *flags)
+
+
+def test_a_misspelt_restore_file_does_not_train_from_scratch(animals):
+    with pytest.raises(UserError, match=r"--restore-file lost\.pt: there is no such file"):
+        build(animals, "--restore-file", "lost.pt")
+
+
+def test_a_checkpoint_cannot_run_code(animals, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    torch.save({"model": Trap()}, tmp_path / "trap.pt")
+    with pytest.raises(UserError, match="would run code"):
+        build(animals, "--finetune-from-model", tmp_path / "trap.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("kept", [0, 10, 5000])
+def test_a_truncated_checkpoint_is_named(animals, checkpoint, tmp_path, kept):
+    (tmp_path / "cut.pt").write_bytes(checkpoint.read_bytes()[:kept])
+    with pytest.raises(UserError, match=r"cut\.pt is damaged"):
+        build(animals, "--finetune-from-model", tmp_path / "cut.pt")
+
+
+@pytest.mark.parametrize(
+    ("state", "message"), [({}, "not an osct captioner"), ({"osct_format": 99}, "newer osct")]
+)
+def test_a_foreign_checkpoint_is_named(animals, tmp_path, state, message):
+    torch.save({"task_state": state}, tmp_path / "other.pt")
+    with pytest.raises(UserError, match=message):
+        build(animals, "--finetune-from-model", tmp_path / "other.pt")

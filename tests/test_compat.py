@@ -1,0 +1,88 @@
+"""Each check passes as installed, and fails when its one patch is taken away."""
+
+import sys
+
+import pytest
+
+from helpers import command
+
+HYDRA_ERROR = """
+from hydra._internal.utils import run_and_report
+def run_job():
+    raise KeyError
+try:
+    run_and_report(lambda: run_job())
+except KeyError:
+    pass
+"""
+USER_DIR = """
+import argparse, fairseq.tasks
+fairseq.utils.import_user_module(argparse.Namespace(user_dir="osct_plugin"))
+assert "captioning" in fairseq.tasks.TASK_REGISTRY
+"""
+NAMESPACE = """
+import argparse, fairseq, torch
+torch.save(argparse.Namespace(), "a.pt")
+torch.load("a.pt", weights_only=True)
+"""
+NUMPY_LONG = """
+import fairseq.data, numpy, torch
+fairseq.data.TokenBlockDataset([torch.ones(2)], numpy.array([2]), 2, pad=1, eos=2, break_mode="eos")
+"""
+KILLED_COPY = """
+import pathlib, shutil, fairseq.file_io
+def die_halfway(source, destination):
+    pathlib.Path(destination).write_text("ha")
+    raise KeyboardInterrupt
+shutil.copyfile = die_halfway
+pathlib.Path("last.pt").write_text("whole")
+try:
+    fairseq.file_io.PathManager.copy("best.pt", "last.pt", overwrite=True)
+except KeyboardInterrupt:
+    pass
+assert pathlib.Path("last.pt").read_text() == "whole"
+"""
+CHECKS = {
+    "hash_config_dataclasses": ("import hydra.conf", (3, 11)),
+    "restore_find_module": ("from hydra.core.plugins import Plugins; Plugins.instance()", (3, 12)),
+    "show_hydra_errors": (HYDRA_ERROR, (3, 10)),
+    "import_plugin_by_name": (USER_DIR, (3, 10)),
+    "allow_namespace_in_checkpoints": (NAMESPACE, (3, 10)),
+    "restore_numpy_long": (NUMPY_LONG, (3, 11)),
+    "copy_checkpoints_atomically": (KILLED_COPY, (3, 10)),
+}
+
+
+def python(code, cwd, check=True):
+    return command("python", "-c", code, cwd=cwd, check=check)
+
+
+@pytest.fixture(autouse=True)
+def no_inherited_patch(monkeypatch):
+    monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
+
+
+def test_every_check_passes_with_the_patches(tmp_path):
+    python("\n".join(code for code, _ in CHECKS.values()), tmp_path)
+
+
+@pytest.mark.parametrize("patch", CHECKS)
+def test_each_patch_is_needed(tmp_path, patch):
+    code, since = CHECKS[patch]
+    if sys.version_info < since:
+        pytest.skip("this Python's stack does not have the fault")
+    without = f"from osct_plugin.compat import patches\npatches.{patch} = lambda: None\nprint('off')\n"
+    result = python(without + code, tmp_path, check=False)
+    assert result.stdout.startswith("off") and result.returncode != 0
+
+
+def test_another_user_dir_still_loads(tmp_path):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/__init__.py").write_text("print('loaded')")
+    code = "import argparse, fairseq; fairseq.utils.import_user_module(argparse.Namespace(user_dir='other'))"
+    assert "loaded" in python(code, tmp_path).stdout
+
+
+def test_the_hook_does_nothing_until_fairseq_is_imported(tmp_path):
+    modules = python("import sys; print(*sys.modules)", tmp_path).stdout.split()
+    assert [name for name in modules if name.startswith("osct")] == ["osct_hook"]

@@ -1,0 +1,61 @@
+import pickle
+
+import numpy as np
+import pytest
+
+from helpers import batch, build, write_data
+from osct_plugin.errors import UserError
+
+REFERENCES = [["One cat.", "Two cats sit on a very long mat."], ["A dog."]]
+REGIONS = [np.arange(6.0).reshape(3, 2), np.ones((1, 2))]
+
+
+@pytest.fixture
+def data(tmp_path):
+    splits = ("train", "valid")
+    return write_data(
+        tmp_path / "d", dict.fromkeys(splits, REFERENCES), dict.fromkeys(splits, REGIONS), max_length=5
+    )
+
+
+def texts(run, sample):
+    return [" ".join(run.task.target_dictionary[token] for token in row) for row in sample["target"]]
+
+
+def test_cross_entropy_counts_references_and_cuts_long_ones_without_an_end(data):
+    run = build(data)
+    sample = batch(run, range(len(run.task.dataset("train"))))
+    assert texts(run, sample) == ["one cat . </s> <pad>", "two cats sit on a", "a dog . </s> <pad>"]
+    assert run.task.dataset("train").cut_references == 1
+    assert sample["net_input"]["padding_mask"].tolist() == [[False] * 3] * 2 + [[False, True, True]]
+    assert sample["net_input"]["features"][0].tolist() == REGIONS[0].tolist()
+
+
+def test_rl_counts_images_takes_their_references_in_turn_and_rewards_them_uncut(data):
+    run = build(data, "--criterion", "scst")
+    dataset = run.task.dataset("train")
+    assert len(dataset) == 2
+    seen = set()
+    for epoch in (1, 2):
+        dataset.set_epoch(epoch)
+        seen.update(texts(run, batch(run, [0])))
+    assert seen == {"one cat . </s>", "two cats sit on a"}
+    assert (batch(run, [0])["references"]["words"] >= 0).sum(dim=2).tolist() == [[3, 9]]
+
+
+def test_a_spawned_worker_can_take_the_dataset(data):
+    dataset = pickle.loads(pickle.dumps(build(data, "--criterion", "scst").task.dataset("train")))
+    assert dataset[1][1].tolist() == [[1, 1]]
+
+
+def test_an_unknown_split_is_named(data):
+    with pytest.raises(UserError, match=r"no split 'dev'\. Use train or valid"):
+        build(data).task.load_dataset("dev")
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "dict.txt", "features.h5", "train.jsonl"])
+@pytest.mark.parametrize("content", [None, "<html>"])
+def test_a_missing_or_damaged_file_is_named(data, name, content):
+    (data / name).unlink() if content is None else (data / name).write_text(content)
+    with pytest.raises(UserError, match=name):
+        build(data)

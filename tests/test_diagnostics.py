@@ -1,0 +1,45 @@
+import math
+
+import pytest
+import torch
+
+from osct_plugin.rl.diagnostics import Monitor, figures, policy_sums, sample_sums
+
+
+@pytest.fixture
+def sums():
+    rewards, baseline = torch.tensor([[1.0, 3.0], [2.0, 2.0]]), torch.tensor([[3.0], [1.0]])
+    one, none = torch.tensor([[True, False], [False, False]]), torch.zeros(2, 2) > 0
+    target = torch.tensor([[0.5, 0.5], [0.5, 0.5], [0.9, 0.1]])
+    behaviour = torch.tensor([[0.25, 0.75], [0.5, 0.5], [0.1, 0.9]])
+    live, weight = torch.tensor([True, True, False]), torch.tensor([3.0, 1.0, 0.0])
+    sums = sample_sums(rewards, baseline, torch.tensor([[2, 4], [6, 8]]), none, one & none)
+    sums |= policy_sums(target, target.log(), behaviour.log(), live, weight)
+    return {name: float(value) for name, value in sums.items()}
+
+
+def test_figures_worked_out_on_paper(sums):
+    expected = {"reward": 2, "baseline": 2, "advantage": 0, "advantage_abs": 1, "alike": 50, "length": 5}
+    expected |= {"entropy": math.log(2), "kl": (0.25 * math.log(0.5) + 0.75 * math.log(1.5)) / 2}
+    expected |= {"weight": 2, "weight_max": 3, "weight_ess": 100 * 16 / (2 * 10), "cut": 25, "bad_endings": 0}
+    found = {name: value for name, (value, _) in figures(sums | {"cut": 1}).items()}
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        ({}, None),
+        ({"weight": 1e-9}, "weights have vanished"),
+        ({"weight_ess": 0.02}, "weights have vanished"),
+        ({"alike": 2}, "no signal"),
+        ({"bad_endings": 2}, "50% of samples end on a word"),
+        ({"cut": 4}, "100% run into the length limit"),
+        ({"baseline": 20}, "CIDEr is 500 there and 150 in validation"),
+    ],
+)
+def test_each_warning_is_given_once(sums, caplog, change, warning):
+    monitor = Monitor(warm_start_cider=1.5)
+    for _ in range(3 * Monitor.WINDOW):
+        monitor.observe(sums | change)
+    assert [warning in message for message in caplog.messages] == ([True] if warning else [])

@@ -1,0 +1,76 @@
+"""The criterions' expected gradient, summed over every text of a three-token vocabulary, is the exact one."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+from pycocoevalcap.cider.cider import Cider
+
+from helpers import batch, build, save_checkpoint, write_data
+
+PAD, END, CAT, DOG = 1, 2, 4, 5
+REFERENCES = [["cat dog", "cat cat dog"], ["dog dog"], ["emu"]]
+# Every text that ends within the limit of three tokens, and every text that is cut there.
+TEXTS = [(*words, END) for n in range(3) for words in product((CAT, DOG), repeat=n)]
+TEXTS += product((CAT, DOG), repeat=3)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    features = {"train": list(np.random.default_rng(0).normal(size=(3, 2, 4)))}
+    return write_data(tmp_path_factory.mktemp("tiny"), {"train": REFERENCES}, features, 3, ["cat", "dog"])
+
+
+def probability(model, sample, text):
+    """Through fairseq's plain forward pass, with the softmax taken over the three tokens by hand."""
+    logits, _ = model(**{**sample["net_input"], "prev_output_tokens": torch.tensor([(END, *text[:-1])])})
+    policy = logits[0][:, [END, CAT, DOG]].softmax(dim=1)
+    return torch.stack([policy[step, (END, CAT, DOG).index(token)] for step, token in enumerate(text)]).prod()
+
+
+def reward(text):
+    references = {row: [f"{words} END" for words in texts] for row, texts in enumerate(REFERENCES)}
+    hypothesis = " ".join({END: "END", CAT: "cat", DOG: "dog"}[token] for token in text)
+    return float(Cider().compute_score(references, {row: [hypothesis] for row in references})[1][0])
+
+
+def gradient(value, model):
+    return torch.cat([part.flatten() for part in torch.autograd.grad(value, list(model.parameters()))])
+
+
+def expected_and_exact(run, sampler, samples, baseline=()):
+    sample = batch(run, [0])
+    chances = {text: probability(sampler.eval(), sample, text).item() for text in TEXTS}
+    assert sum(chances.values()) == pytest.approx(1)
+    run.model.eval()
+    expected = 0
+    for drawn in product(TEXTS, repeat=samples):
+        tokens = torch.tensor([[[*text, PAD, PAD][:3] for text in (*drawn, *baseline)]])
+        run.criterion.draw = lambda *_, tokens=tokens: tokens
+        loss, _ = run.criterion.policy_gradient(run.model, sample)
+        expected += float(np.prod([chances[text] for text in drawn])) * gradient(loss / samples, run.model)
+    exact = gradient(-sum(probability(run.model, sample, text) * reward(text) for text in TEXTS), run.model)
+    assert exact.norm() > 0.1
+    return expected, exact
+
+
+def test_on_policy_with_a_greedy_baseline(data):
+    run = build(data, "--criterion", "scst", "--samples", 1, "--baseline", "target_greedy")
+    torch.testing.assert_close(*expected_and_exact(run, run.model, 1, [(CAT, END)]), atol=2e-5, rtol=1e-4)
+
+
+def test_on_policy_with_leave_one_out(data):
+    run = build(data, "--criterion", "scst", "--samples", 2)
+    torch.testing.assert_close(*expected_and_exact(run, run.model, 2), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("scope", "unbiased"), [("sequence", True), ("token", False)])
+def test_off_policy_with_plain_importance_sampling(data, tmp_path, scope, unbiased):
+    behaviour = save_checkpoint(build(data, arch="gru_captioner_tiny"), tmp_path / "gru.pt")
+    flags = ["--criterion", "offpolicy_scst", "--behaviour-path", behaviour, "--baseline", "behaviour_greedy"]
+    run = build(
+        data, *flags, "--samples", 1, "--ratio", "is", "--truncation", "none", "--weight-scope", scope
+    )
+    expected, exact = expected_and_exact(run, run.criterion.behaviour.model, 1, [(CAT, END)])
+    assert torch.allclose(expected, exact, atol=2e-5, rtol=1e-4) == unbiased

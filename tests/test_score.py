@@ -1,0 +1,159 @@
+import json
+import os
+import shutil
+
+import pytest
+from pycocoevalcap.bleu.bleu import Bleu
+from pycocoevalcap.cider.cider import Cider
+from pycocoevalcap.meteor.meteor import Meteor
+from pycocoevalcap.rouge.rouge import Rouge
+from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
+
+from helpers import assert_one_message, command
+from osct_plugin.cli.main import main
+from osct_plugin.data.folder import DataFolder
+from osct_plugin.errors import UserError
+from osct_plugin.metrics import meteor
+
+REFERENCES = {
+    1: ["A man's dog runs on the beach.", "The dog isn't swimming.", "A wet, happy dog running by the sea"],
+    2: ["Two children play (loudly) in a park.", "Kids playing\noutside."],
+    3: ["A red double-decker bus on Main St."],
+    4: ["A plate of food."],
+}
+CAPTIONS = {1: "A dog is running on the beach", 2: "Two kids play in a park with a.", 3: "A red bus.", 4: ""}
+
+
+@pytest.fixture
+def score(tmp_path, capsys):
+    annotations = [{"image_id": key, "caption": text} for key in REFERENCES for text in REFERENCES[key]]
+    document = {"images": [{"id": key} for key in REFERENCES], "annotations": annotations}
+    (tmp_path / "references.json").write_text(json.dumps(document))
+
+    def score(hypotheses, *flags, references=tmp_path / "references.json"):
+        if not isinstance(hypotheses, str):
+            hypotheses = json.dumps([{"image_id": key, "caption": text} for key, text in hypotheses])
+        (tmp_path / "system").write_text(hypotheses)
+        main(
+            [
+                "score",
+                "--references",
+                str(references),
+                "--hypotheses",
+                str(tmp_path / "system"),
+                "--json",
+                *flags,
+            ]
+        )
+        return json.loads(capsys.readouterr().out)
+
+    return score
+
+
+@pytest.mark.skipif(not shutil.which("java"), reason="needs Java")
+def test_every_score_equals_pycocoevalcaps_whole_pipeline(score):
+    theirs = PTBTokenizer().tokenize(
+        {key: [{"caption": text} for text in REFERENCES[key]] for key in REFERENCES}
+    )
+    ours = PTBTokenizer().tokenize({key: [{"caption": text}] for key, text in CAPTIONS.items()})
+    # Line breaks in a caption must not shift the lines that go to Java.
+    scores = score({**CAPTIONS, 1: "A dog\ris\u2028running\non the beach"}.items())
+    expected = {f"BLEU-{n}": value for n, value in enumerate(Bleu().compute_score(theirs, ours)[0], start=1)}
+    for name, metric in (("METEOR", Meteor), ("ROUGE-L", Rouge), ("CIDEr", Cider)):
+        expected[name] = metric().compute_score(theirs, ours)[0]
+    assert {name: scores[name] / 100 for name in expected} == pytest.approx(expected, abs=1e-9)
+    assert (scores["bad_endings"], scores["novelty"], scores["images"]) == (25, None, 4)
+    assert "|tok:ptb-1|" in scores["signature"] and "|refs:1-3|" in scores["signature"]
+
+
+@pytest.mark.parametrize(
+    ("java", "reason"), [(None, "needs Java"), ("exit 3", "status 3"), ("exec /bin/sleep 60", "no answer")]
+)
+def test_the_other_scores_survive_a_missing_dead_or_hung_java(
+    score, tmp_path, monkeypatch, caplog, java, reason
+):
+    if java:
+        (tmp_path / "java").write_text(f"#!/bin/sh\n{java}\n")
+        (tmp_path / "java").chmod(0o755)
+    monkeypatch.setitem(os.environ, "PATH", str(tmp_path))
+    monkeypatch.setattr(meteor, "SECONDS_TO_START", 1)
+    scores = score(CAPTIONS.items())
+    assert scores["METEOR"] is None and scores["CIDEr"] > 0 and reason in caplog.text
+
+
+def test_generated_lines_are_paired_by_row_and_the_best_of_each_counts(score, animals):
+    images = DataFolder(animals).images("test")
+    lines = [
+        f"H-{row}\t-0.5\t{images[row].references[0]}\nH-{row}\t-0.9\tzebra\n" for row in range(24, -1, -1)
+    ]
+    scores = score("".join(lines), "--metrics", "rouge-l,novelty", references=animals)
+    assert (scores["ROUGE-L"], scores["novelty"], scores["images"], scores["CIDEr"]) == (100, 0, 25, None)
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags", "message"),
+    [
+        ("H-25\t-1\ta cat\n", [], "row 25, but there are 25 images"),
+        (
+            "H-0\t-1\ta cat\nGenerate valid with beam=1: BLEU4 = 0\n",
+            ["--split", "test"],
+            "holds the valid split",
+        ),
+        ("T-0\ta\nH-0\t-1\ta\nT-0\ta\nH-0\t-1\ta\n", [], "repeats these rows: 0"),
+        ("a cat\na dog\n", [], "neither COCO results JSON nor"),
+    ],
+)
+def test_generated_lines_that_do_not_fit_the_split_are_refused(score, animals, lines, flags, message):
+    with pytest.raises(UserError, match=message):
+        score(lines, *flags, references=animals)
+
+
+@pytest.mark.parametrize(
+    ("hypotheses", "message"),
+    [
+        ([(1, "a"), ("1", "b")], "repeats these images: 1"),
+        ([(9, "a")], "without references: 9"),
+        ([], "holds no captions"),
+        ("H-0\t-1\ta cat\n", "Give that folder as --references"),
+    ],
+)
+def test_hypotheses_that_do_not_fit_the_references_are_refused(score, hypotheses, message):
+    with pytest.raises(UserError, match=message):
+        score(hypotheses)
+
+
+def test_one_image_of_several_warns_and_has_no_cider(score, caplog):
+    assert score([(4, "A plate of food.")], "--metrics", "CIDEr")["CIDEr"] is None
+    assert "covers 1 of 4 images" in caplog.text and "one image alone" in caplog.text
+
+
+def test_several_systems_are_named_by_their_folders(animals, tmp_path, capsys):
+    for name, text in (("xe", "a cat with a"), ("rl", "a cat")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "out.txt").write_text(f"H-0\t-1\t{text}\n")
+    flags = [
+        "--metrics",
+        "bad_endings",
+        "--examples",
+        "1",
+        "--out",
+        tmp_path / "results.json",
+        "--hypotheses",
+    ]
+    main(
+        [
+            *map(
+                str,
+                ["score", "--references", animals, *flags, tmp_path / "xe/out.txt", tmp_path / "rl/out.txt"],
+            )
+        ]
+    )
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert {name: scores["bad_endings"] for name, scores in results.items()} == {"xe": 100, "rl": 0}
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["xe", "100.0"] in rows and ["rl", "a", "cat"] in rows
+
+
+def test_a_mistake_is_one_message():
+    result = command("osct", "score", "--references", "r.json", "--hypotheses", "h.json", check=False)
+    assert_one_message(result, "Cannot read h.json")

@@ -1,0 +1,139 @@
+"""Whole runs of the real fairseq commands."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from helpers import PLUGIN, ROOT, TRAINING, assert_one_message, command, logged, train
+
+DIAGNOSTICS = "reward baseline advantage alike entropy kl weight weight_max weight_ess length cut bad_endings"
+
+
+def rl_flags(warm_start, behaviour=None):
+    criterion = ["offpolicy_scst", "--behaviour-path", behaviour] if behaviour else ["scst"]
+    return ["--finetune-from-model", warm_start.checkpoint, "--lr", "1e-3", "--criterion", *criterion]
+
+
+def load(save_dir):
+    return torch.load(save_dir / "checkpoint_last.pt", weights_only=True)
+
+
+@pytest.mark.parametrize("off_policy", [False, True])
+def test_rl_raises_the_reward(animals, warm_start, gru, tmp_path, off_policy):
+    result = train(
+        animals, tmp_path, *rl_flags(warm_start, off_policy and gru.checkpoint), "--max-update", 100
+    )
+    first, *_, last = logged(result, "train_inner")
+    assert last["reward"] > 1.3 * first["reward"]
+    assert set(DIAGNOSTICS.split()) <= first.keys()
+    assert (first["lr"], first["bsz"], first["num_updates"]) == (1e-3, 10, 10)
+    assert "WARNING" not in result.stdout
+
+
+def test_a_resumed_run_equals_an_unbroken_one_and_generates_alone(animals, warm_start, gru, tmp_path):
+    behaviour = Path(shutil.copy(gru.checkpoint, tmp_path / "gru.pt"))
+    flags = [*rl_flags(warm_start, behaviour), "--max-update"]
+    train(animals, tmp_path / "unbroken", *flags, 26)
+    train(animals, tmp_path / "resumed", *flags, 13)
+    # Workers must see each epoch's references, as the main process does.
+    train(animals, tmp_path / "resumed", *flags, 26, "--num-workers", 1)
+
+    unbroken, resumed = load(tmp_path / "unbroken"), load(tmp_path / "resumed")
+    policies = [state["task_state"]["tracking_policy"]["model"] for state in (unbroken, resumed)]
+    torch.testing.assert_close(unbroken["model"], resumed["model"], atol=0, rtol=0)
+    torch.testing.assert_close(*policies, atol=0, rtol=0)
+    key = "decoder.output.weight"
+    assert not torch.equal(policies[0][key], load(gru.checkpoint.parent)["model"][key])
+
+    behaviour.unlink()
+    flags = ["--path", tmp_path / "resumed/checkpoint_last.pt", "--sampling", "--beam", 2, "--nbest", 2]
+    assert command("fairseq-generate", animals, *PLUGIN, *flags).stdout.count("\nH-") == 50
+
+
+def test_the_papers_configs_run_under_hydra(animals, warm_start, tmp_path):
+    def hydra(config, arch, save_dir, *overrides):
+        arguments = ["--config-dir", ROOT / "configs", "--config-name", config, f"task.data={animals}"]
+        overrides += (
+            f"model._name={arch}_tiny",
+            f"checkpoint.save_dir={save_dir}",
+            "optimization.max_update=3",
+        )
+        command("fairseq-hydra-train", *arguments, *overrides, cwd=tmp_path)
+        return load(tmp_path / save_dir)
+
+    autoencoder = hydra("warm_start_paper", "gru_autoencoder", "b")
+    assert autoencoder["model"]["decoder.output.weight"].size(1) == 32
+    paths = (
+        f"checkpoint.finetune_from_model={warm_start.checkpoint}",
+        "criterion.behaviour_path=b/checkpoint_best.pt",
+    )
+    state = hydra("offpolicy_paper", "meshed_transformer", "rl", *paths)
+    recipe = {"behaviour_mode": "frozen", "samples": 1, "baseline": "target_greedy", "ratio": "ris"}
+    recipe |= {"truncation": "floor", "truncate_at": 0.95, "weight_scope": "sequence", "rl_weight": 0.5}
+    assert (recipe | {"kl_weight": 0.05}).items() <= state["cfg"]["criterion"].items()
+    assert "tracking_policy" not in state["task_state"]
+
+
+def test_bfloat16_trains(animals, warm_start, gru, tmp_path):
+    train(animals, tmp_path, *rl_flags(warm_start, gru.checkpoint), "--max-update", 2, "--bfloat16")
+    before, after = (
+        load(run)["model"]["decoder.output.weight"] for run in (warm_start.checkpoint.parent, tmp_path)
+    )
+    assert after.dtype == torch.float32 and 0 < (after - before).abs().max() < 0.01
+
+
+def test_two_ranks_train_and_validate_each_image_once(animals, warm_start, gru, tmp_path):
+    launch = ["--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    launch += ["--local-addr", "127.0.0.1", Path(sys.executable).with_name("fairseq-train")]
+    flags = [
+        *rl_flags(warm_start, gru.checkpoint),
+        "--arch",
+        "meshed_transformer_tiny",
+        "--save-dir",
+        tmp_path,
+    ]
+    flags += ["--distributed-backend", "gloo", "--distributed-world-size", 2, "--batch-size-valid", 10]
+    # With no learning, the score must be the warm start's, though one rank's last batch is a dummy.
+    result = command(
+        "torchrun", *launch, animals, *PLUGIN, *TRAINING, *flags, "--lr", "1e-12", "--max-update", 10
+    )
+    assert logged(result, "train_inner")[0]["bsz"] == 20
+    assert logged(result, "valid")[-1]["valid_cider"] == logged(warm_start, "valid")[-1]["valid_cider"]
+
+
+class TestMistakesEndInOneMessage:
+    def test_no_behaviour_path(self, animals, tmp_path):
+        result = train(animals, tmp_path, "--criterion", "offpolicy_scst", check=False)
+        assert_one_message(result, "needs --behaviour-path", "gru_captioner")
+
+    def test_a_behaviour_policy_with_another_vocabulary(self, animals, gru, tmp_path):
+        data = shutil.copytree(animals, tmp_path / "data")
+        first, second, *rest = (data / "dict.txt").read_text().splitlines(keepends=True)
+        (data / "dict.txt").write_text("".join([second, first, *rest]))
+        result = train(
+            data, tmp_path, "--criterion", "offpolicy_scst", "--behaviour-path", gru.checkpoint, check=False
+        )
+        assert_one_message(result, "--behaviour-path", "another vocabulary")
+
+    def test_a_misspelt_warm_start(self, animals, tmp_path):
+        result = train(
+            animals, tmp_path, "--criterion", "scst", "--finetune-from-model", "xee.pt", check=False
+        )
+        assert_one_message(result, "--finetune-from-model xee.pt", "no such file")
+        assert not list(tmp_path.glob("*.pt"))
+
+    def test_a_misspelt_model_to_generate_with(self, animals):
+        result = command("fairseq-generate", animals, *PLUGIN, "--path", "rll.pt", check=False)
+        assert_one_message(result, "--path rll.pt", "no such file")
+
+    def test_no_data_folder(self, tmp_path):
+        assert_one_message(train(tmp_path / "dta", tmp_path, check=False), "no DATA folder", "osct prepare")
+
+    def test_no_data_folder_under_hydra(self, tmp_path):
+        flags = ["--config-dir", ROOT / "configs", "--config-name", "warm_start_paper", "task.data=dta"]
+        assert_one_message(
+            command("fairseq-hydra-train", *flags, cwd=tmp_path, check=False), "no DATA folder"
+        )
