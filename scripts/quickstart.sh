@@ -13,7 +13,7 @@ if [[ -z $DATASET ]]; then
 fi
 [[ -e $RUN/data/manifest.json ]] || run osct prepare "$DATASET" --out "$RUN/data" "${FEATURES[@]}"
 
-train xe "${WARM_START[@]}" --arch $TARGET --criterion cross_entropy --weight-decay 0.05
+train xe "${WARM_START[@]}" --arch $TARGET --criterion cross_entropy --weight-decay 0.1
 
 if [[ $RECIPE == paper ]]; then
   train behaviour "${BEHAVIOUR[@]}" --arch gru_autoencoder_small --criterion cross_entropy

@@ -183,15 +183,12 @@ class MeshedTransformer(Captioner):
         return cls(encoder, MeshedDecoder(cfg, task.target_dictionary, task.max_length))
 
 
-_TWO_LAYERS = {"encoder_layers": 2, "decoder_layers": 2}
+_SMALL = {"width": 192, "heads": 6, "feed_forward_width": 256, "memory_slots": 10, "decoder_layers": 1}
+_TINY = {"width": 32, "heads": 2, "feed_forward_width": 64, "memory_slots": 4, "decoder_layers": 2}
 register_sizes(
     "meshed_transformer",
     MeshedTransformer,
     full=MeshedConfig,
-    small=with_defaults(
-        MeshedConfig, "Small", width=128, heads=4, feed_forward_width=512, memory_slots=10, **_TWO_LAYERS
-    ),
-    tiny=with_defaults(
-        MeshedConfig, "Tiny", width=32, heads=2, feed_forward_width=64, memory_slots=4, **_TWO_LAYERS
-    ),
+    small=with_defaults(MeshedConfig, "Small", encoder_layers=2, **_SMALL),
+    tiny=with_defaults(MeshedConfig, "Tiny", encoder_layers=2, **_TINY),
 )

@@ -7,13 +7,13 @@ TARGET=meshed_transformer_small
 # Sized for two CPU cores, and chosen on the validation splits. A stage is (updates, batch size, peak rate).
 demo_settings() {
   FEATURES=(--extractor patches)
-  WARM_START=(700 32 1.5e-3)
+  WARM_START=(1125 32 3e-3)
   BEHAVIOUR=(500 32 4e-3)
   RL=(240 12 3e-4)
 }
 photo_settings() {
   FEATURES=(--image-size 168)
-  WARM_START=(2400 64 1.5e-3)
+  WARM_START=(2345 64 3e-3)
   BEHAVIOUR=(1400 64 4e-3)
   RL=(1200 20 3e-4)
 }
