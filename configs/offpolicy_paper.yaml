@@ -28,6 +28,7 @@ criterion:
   behaviour_path: null
   behaviour_mode: frozen
   samples: 1
+  policy_temperature: 1.0
   baseline: target_greedy
   ratio: ris
   ris_lambda: 0.5

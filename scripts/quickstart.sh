@@ -22,6 +22,7 @@ if [[ $RECIPE == paper ]]; then
     "task.data='$RUN/data'" "model._name=$TARGET" "optimization.max_update=${RL[0]}" \
     "checkpoint.finetune_from_model='$RUN/xe/checkpoint_best.pt'" "checkpoint.save_dir='$RUN/offpolicy'" \
     "criterion.behaviour_path='$RUN/behaviour/checkpoint_best.pt'" \
+    "hydra.job_logging.handlers.file.filename='$RUN/offpolicy/hydra.log'" \
     dataset.num_workers=0 distributed_training.distributed_world_size=1
 else
   train behaviour "${BEHAVIOUR[@]}" --arch gru_captioner_small --criterion cross_entropy

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from fairseq import options, tasks
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from omegaconf import OmegaConf
 
 from osct_plugin.data import folder, tokeniser
 from osct_plugin.data.captions import SPLITS, CaptionedImage
@@ -97,7 +98,7 @@ def batch(run, indices, split="train"):
 
 def save_checkpoint(run, path):
     """The parts of a fairseq checkpoint that a behaviour policy or a warm start is read from."""
-    cfg = {"model": {key: value for key, value in run.cfg.model.items()}}  # noqa: C416
+    cfg = {part: OmegaConf.to_container(run.cfg[part], enum_to_str=True) for part in ("model", "criterion")}
     state = {
         "cfg": cfg,
         "model": run.model.state_dict(),

@@ -37,6 +37,12 @@ def test_a_warm_start_that_does_not_fit_is_refused(animals, checkpoint, flags, m
         build(animals, "--finetune-from-model", checkpoint, *flags)
 
 
+def test_rl_into_the_warm_starts_own_folder_is_refused(animals, checkpoint, tmp_path):
+    shutil.copy(checkpoint, tmp_path / "checkpoint_last.pt")
+    with pytest.raises(UserError, match="a new --save-dir"):
+        build(animals, "--criterion", "scst", "--finetune-from-model", checkpoint, "--save-dir", tmp_path)
+
+
 def test_a_misspelt_restore_file_does_not_train_from_scratch(animals):
     with pytest.raises(UserError, match=r"--restore-file lost\.pt: there is no such file"):
         build(animals, "--restore-file", "lost.pt")

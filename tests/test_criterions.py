@@ -145,6 +145,8 @@ def test_rewards_and_weights_are_float32_under_a_half_precision_target(animals, 
         ("--ris-lambda 1", "below 1"),
         ("--truncate-at 0", "above 0"),
         ("--arch gru_autoencoder_tiny", "cannot be the target"),
+        ("--policy-temperature 0", "above 0"),
+        ("--valid-subset valid,train", "cannot be the training split"),
         ("--bf16", "Use --bfloat16"),
     ],
 )

@@ -22,10 +22,10 @@ def data(tmp_path_factory):
     return write_data(tmp_path_factory.mktemp("tiny"), {"train": REFERENCES}, features, 3, ["cat", "dog"])
 
 
-def probability(model, sample, text):
+def probability(model, sample, text, temperature):
     """Through fairseq's plain forward pass, with the softmax taken over the three tokens by hand."""
     logits, _ = model(**{**sample["net_input"], "prev_output_tokens": torch.tensor([(END, *text[:-1])])})
-    policy = logits[0][:, [END, CAT, DOG]].softmax(dim=1)
+    policy = (logits[0][:, [END, CAT, DOG]] / temperature).softmax(dim=1)
     return torch.stack([policy[step, (END, CAT, DOG).index(token)] for step, token in enumerate(text)]).prod()
 
 
@@ -40,8 +40,8 @@ def gradient(value, model):
 
 
 def expected_and_exact(run, sampler, samples, baseline=()):
-    sample = batch(run, [0])
-    chances = {text: probability(sampler.eval(), sample, text).item() for text in TEXTS}
+    sample, temperature = batch(run, [0]), run.cfg.criterion.policy_temperature
+    chances = {text: probability(sampler.eval(), sample, text, temperature).item() for text in TEXTS}
     assert sum(chances.values()) == pytest.approx(1)
     run.model.eval()
     expected = 0
@@ -50,13 +50,16 @@ def expected_and_exact(run, sampler, samples, baseline=()):
         run.criterion.draw = lambda *_, tokens=tokens: tokens
         loss, _ = run.criterion.policy_gradient(run.model, sample)
         expected += float(np.prod([chances[text] for text in drawn])) * gradient(loss / samples, run.model)
-    exact = gradient(-sum(probability(run.model, sample, text) * reward(text) for text in TEXTS), run.model)
+    mean_reward = sum(probability(run.model, sample, text, temperature) * reward(text) for text in TEXTS)
+    exact = gradient(-mean_reward, run.model)
     assert exact.norm() > 0.1
     return expected, exact
 
 
-def test_on_policy_with_a_greedy_baseline(data):
-    run = build(data, "--criterion", "scst", "--samples", 1, "--baseline", "target_greedy")
+@pytest.mark.parametrize("temperature", [1, 0.5])
+def test_on_policy_with_a_greedy_baseline(data, temperature):
+    flags = ["--samples", 1, "--baseline", "target_greedy", "--policy-temperature", temperature]
+    run = build(data, "--criterion", "scst", *flags)
     torch.testing.assert_close(*expected_and_exact(run, run.model, 1, [(CAT, END)]), atol=2e-5, rtol=1e-4)
 
 

@@ -16,9 +16,9 @@ def run(request, animals):
     return run
 
 
-def rescored(run, tokens):
+def rescored(run, tokens, temperature=1):
     packing = Packing(tokens.shape)
-    return packing.unpack(run.model.log_policy(tokens, run.context, packing))
+    return packing.unpack(run.model.log_policy(tokens, run.context, packing, temperature))
 
 
 def test_texts_hold_only_words_and_are_padded_after_their_first_end(run):
@@ -39,11 +39,12 @@ def test_the_greedy_text_takes_the_likeliest_words_even_beside_samples(run):
     assert torch.equal(log_policy.argmax(dim=3)[greedy != PAD], greedy[greedy != PAD])
 
 
-def test_samples_follow_the_policy(run):
+@pytest.mark.parametrize("temperature", [1, 0.5])
+def test_samples_follow_the_policy(run, temperature):
     run.model.decoder.max_length = 1
     run.model.decoder.output.weight.mul_(3)
-    tokens = roll_out(run.model.decoder, run.context, 20_000, greedy=False)
-    expected = rescored(run, tokens[:, :1])[:, 0, 0].exp()
+    tokens = Sampler(True, temperature)(run.model.decoder, run.context, 20_000, greedy=False)
+    expected = rescored(run, tokens[:, :1], temperature)[:, 0, 0].exp()
     shares = torch.nn.functional.one_hot(tokens[..., 0], expected.size(1)).float().mean(dim=1)
     torch.testing.assert_close(shares, expected, atol=0.012, rtol=0)
 

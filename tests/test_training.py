@@ -73,7 +73,9 @@ def test_the_papers_configs_run_under_hydra(animals, warm_start, tmp_path):
     state = hydra("offpolicy_paper", "meshed_transformer", "rl", *paths)
     recipe = {"behaviour_mode": "frozen", "samples": 1, "baseline": "target_greedy", "ratio": "ris"}
     recipe |= {"truncation": "floor", "truncate_at": 0.95, "weight_scope": "sequence", "rl_weight": 0.5}
-    assert (recipe | {"kl_weight": 0.05}).items() <= state["cfg"]["criterion"].items()
+    assert (recipe | {"kl_weight": 0.05, "policy_temperature": 1}).items() <= state["cfg"][
+        "criterion"
+    ].items()
     assert "tracking_policy" not in state["task_state"]
 
 

@@ -30,6 +30,9 @@ class SelfCriticalConfig(FairseqDataclass):
     rl_weight: float = option(
         0.9, "alpha: the policy gradient's share of the loss; the rest is cross-entropy"
     )
+    policy_temperature: float = option(
+        0.5, "divides both policies' logits in RL; below 1, samples lie nearer the greedy text"
+    )
     reward_sigma: float = option(EVALUATION_SIGMA, "sigma: the width of CIDEr-D's length penalty, in words")
     reward_bleu_weight: float = option(0.0, "add this much sentence BLEU-4 to the reward")
     reward_without_end_token: bool = option(False, "leave the end token out, which teaches bad endings")
@@ -62,6 +65,7 @@ def check_options(cfg: SelfCriticalConfig) -> None:
         "--baseline leave_one_out needs at least 2 --samples. With one, use --baseline target_greedy.",
     )
     _require(0 <= cfg.rl_weight <= 1, "--rl-weight must be from 0 to 1.")
+    _require(cfg.policy_temperature > 0, "--policy-temperature must be above 0.")
     _require(cfg.reward_sigma > 0, "--reward-sigma must be above 0.")
     _require(cfg.reward_bleu_weight >= 0, "--reward-bleu-weight must not be negative.")
 

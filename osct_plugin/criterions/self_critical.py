@@ -45,7 +45,9 @@ class SelfCritical(FairseqCriterion):
         self.cfg = cfg
         self.behaviour: BehaviourPolicy | None = None
         self.weighting, self.kl_weight = Weighting(), 0.0
-        self.sample_target, self.sample_behaviour = (Sampler(not cfg.eager_rollout) for _ in range(2))
+        self.sample_target, self.sample_behaviour = (
+            Sampler(not cfg.eager_rollout, cfg.policy_temperature) for _ in range(2)
+        )
         task.reward_end_token = not cfg.reward_without_end_token
 
         if task.start is None:
@@ -89,7 +91,7 @@ class SelfCritical(FairseqCriterion):
 
     def policy_gradient(self, target: Captioner, sample: dict[str, Any]) -> tuple[Tensor, Log]:
         """The loss summed over the sampled tokens, and the sums for the diagnostics."""
-        count, behaviour = self.cfg.samples, self.behaviour
+        count, temperature, behaviour = self.cfg.samples, self.cfg.policy_temperature, self.behaviour
         scorer = self.task.dataset(sample["split"]).scorer
 
         # Sample. A greedy baseline's text comes after the samples.
@@ -116,9 +118,11 @@ class SelfCritical(FairseqCriterion):
         # Rescore, in one teacher-forced pass for each policy.
         live = tokens != self.padding_idx
         packing = Packing.of(live)
-        log_target = target.log_policy(tokens, context, packing)
+        log_target = target.log_policy(tokens, context, packing, temperature)
         log_behaviour = (
-            behaviour.model.log_policy(tokens, behaviour_context, packing) if behaviour else log_target
+            behaviour.model.log_policy(tokens, behaviour_context, packing, temperature)
+            if behaviour
+            else log_target
         )
         drawn = packing.pack(tokens).unsqueeze(1)
         log_pi, log_b = (

@@ -82,10 +82,10 @@ class CaptionDecoder(FairseqIncrementalDecoder):
         """Map previous words (images, samples, 1) to hidden vectors (cells, width), and update `state`."""
         raise NotImplementedError
 
-    def policy_logits(self, hidden: Tensor) -> Tensor:
+    def policy_logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         """Logits in float32 over what may be written: every token but start, padding and unknown."""
-        bias = self.banned if self.output.bias is None else self.output.bias + self.banned
-        return functional.linear(hidden, self.output.weight, bias).float()
+        bias = self.banned if self.output.bias is None else self.output.bias / temperature + self.banned
+        return functional.linear(hidden / temperature, self.output.weight, bias).float()
 
     def previous_words(self, words: Tensor) -> Tensor:
         """Shift words right along the last axis. As in fairseq, a text starts from the end token."""
@@ -143,10 +143,12 @@ class Captioner(FairseqEncoderDecoderModel):
     def context(self, net_input: Tensors) -> Tensors:
         return self.decoder.context(self.encoder.forward_torchscript(net_input))
 
-    def log_policy(self, words: Tensor, context: Tensors, packing: Packing) -> Tensor:
+    def log_policy(
+        self, words: Tensor, context: Tensors, packing: Packing, temperature: float = 1.0
+    ) -> Tensor:
         """Rescore (images, samples, length): the log-distribution (cells, words) that each word faced."""
         hidden = self.decoder.teacher_forced(self.decoder.previous_words(words), context, packing)
-        return self.decoder.policy_logits(hidden).log_softmax(dim=-1)
+        return self.decoder.policy_logits(hidden, temperature).log_softmax(dim=-1)
 
     @contextmanager
     def without_dropout(self) -> Iterator[None]:

@@ -112,7 +112,7 @@ class Monitor:
             problems["alike"] = (
                 f"The text has collapsed: for {mean['alike']:.0f}% of images every sample scores the same, "
                 "so RL has no signal. "
-                "Try a lower --lr or --rl-weight, or an earlier warm start."
+                "Try a higher --policy-temperature, a lower --lr or --rl-weight, or an earlier warm start."
             )
         if mean["bad_endings"] > 20 or mean["cut"] > 50:
             problems["endings"] = (

@@ -2,6 +2,8 @@
 
 import copy
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +13,9 @@ from osct_plugin.models.packing import Packing
 
 
 @torch.no_grad()
-def roll_out(decoder: CaptionDecoder, context: Tensors, sampled: int, greedy: bool) -> Tensor:
+def roll_out(
+    decoder: CaptionDecoder, context: Tensors, sampled: int, greedy: bool, temperature: float = 1.0
+) -> Tensor:
     """Draw `sampled` texts for each image and then, if `greedy`, its greedy text, all in one batch.
 
     On a CPU finished rows are dropped. Elsewhere every shape is fixed, so that the loop can be captured.
@@ -30,7 +34,7 @@ def roll_out(decoder: CaptionDecoder, context: Tensors, sampled: int, greedy: bo
     steps = []
     for position in range(decoder.max_length):
         live = Packing.of(unfinished)
-        logits = decoder.policy_logits(decoder.step(previous, position, context, state, live))
+        logits = decoder.policy_logits(decoder.step(previous, position, context, state, live), temperature)
         if greedy and position == 0:
             # fairseq-generate never writes an empty text, and validation must agree with it.
             logits[:, end].masked_fill_(live.pack(is_greedy), -math.inf)
@@ -56,24 +60,25 @@ class Sampler:
     MOST_GRAPHS = 8
     """Each shape of batch needs a graph with buffers of its own. Further shapes run eagerly."""
 
-    def __init__(self, use_graphs: bool) -> None:
-        self.use_graphs = use_graphs
+    def __init__(self, use_graphs: bool, temperature: float = 1.0) -> None:
+        self.use_graphs, self.temperature = use_graphs, temperature
         self._twin: CaptionDecoder | None = None
         self._graphs: dict[tuple[object, ...], _Graph] = {}
 
     @torch.no_grad()
     def __call__(self, decoder: CaptionDecoder, context: Tensors, sampled: int, greedy: bool) -> Tensor:
+        draw = partial(roll_out, sampled=sampled, greedy=greedy, temperature=self.temperature)
         on_gpu = decoder.banned.is_cuda
         if not (self.use_graphs and on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)):
-            return roll_out(decoder, context, sampled, greedy)
+            return draw(decoder, context)
         twin = self.bfloat16_twin(decoder)
         context = in_bfloat16(context)
         key = (sampled, greedy, *(part.shape for part in context.values()))
         with torch.autocast("cuda", enabled=False):
             if key not in self._graphs:
                 if len(self._graphs) == self.MOST_GRAPHS:
-                    return roll_out(twin, context, sampled, greedy)
-                self._graphs[key] = _Graph(twin, context, sampled, greedy)
+                    return draw(twin, context)
+                self._graphs[key] = _Graph(partial(draw, twin), context)
             return self._graphs[key].replay(context)
 
     @torch.no_grad()
@@ -90,18 +95,18 @@ def in_bfloat16(context: Tensors) -> Tensors:
 
 
 class _Graph:
-    def __init__(self, decoder: CaptionDecoder, context: Tensors, sampled: int, greedy: bool) -> None:
+    def __init__(self, draw: Callable[[Tensors], Tensor], context: Tensors) -> None:
         self.context = {name: part.clone() for name, part in context.items()}
         # Libraries set themselves up on their first call, which must not happen during the capture.
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            roll_out(decoder, self.context, sampled, greedy)
+            draw(self.context)
         torch.cuda.current_stream().wait_stream(stream)
         self.graph = torch.cuda.CUDAGraph()
         # The loader's thread goes on pinning memory meanwhile, which the default mode forbids.
         with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
-            self.tokens = roll_out(decoder, self.context, sampled, greedy)
+            self.tokens = draw(self.context)
 
     def replay(self, context: Tensors) -> Tensor:
         for name, part in context.items():

@@ -63,9 +63,9 @@ class CaptioningTask(FairseqTask):
         self.reward_end_token: bool | None = None
         self.behaviour: BehaviourPolicy | None = None
 
-        self.run_cfg = cfg._get_root() if OmegaConf.is_config(cfg) else None
-        if self.run_cfg is not None and "common_eval" not in self.run_cfg:
-            self.run_cfg = None
+        # A task is handed only its own part of the command's config. Built from Python, it may be all there is.
+        root = cfg._get_root() if OmegaConf.is_config(cfg) else {}
+        self.run_cfg: Any = root if "common_eval" in root else None
         if self.run_cfg is not None and self.run_cfg.common_eval.path:
             for path in utils.split_paths(self.run_cfg.common_eval.path):
                 checkpoints.open_checkpoint(path, "--path", self.data_description)
@@ -127,16 +127,16 @@ class CaptioningTask(FairseqTask):
         """Catch mistakes now: later they would end in a traceback and leave a `crash.pt`."""
         if cfg.common.bf16:
             raise UserError("fairseq's --bf16 is for TPUs. Use --bfloat16.")
+        if cfg.dataset.train_subset in cfg.dataset.valid_subset.split(","):
+            raise UserError(
+                "--valid-subset cannot be the training split. "
+                "To score that, use fairseq-generate --gen-subset train, then osct score."
+            )
         # Broadcasting a checkpoint would have to unpickle it.
         cfg.checkpoint.load_checkpoint_on_all_dp_ranks = True
         checkpoint, self.resumes = checkpoints.starting_checkpoint(cfg.checkpoint, self.data_description)
         if checkpoint is not None:
-            checkpoints.check_same_model(checkpoint, cfg.model)
-            if cfg.ema.store_ema and "ema" not in checkpoint["extra_state"]:
-                raise UserError(
-                    "fairseq cannot --store-ema from a checkpoint that has no average. "
-                    "Train the warm start with --store-ema too, or leave the flag out."
-                )
+            checkpoints.check_fits_run(checkpoint, cfg, self.resumes)
             self.start = checkpoint["task_state"]
 
     def state_dict(self) -> dict[str, Any]:

@@ -80,13 +80,28 @@ def starting_checkpoint(cfg: Any, data: dict[str, Any]) -> tuple[dict[str, Any] 
     return None, False
 
 
-def check_same_model(checkpoint: dict[str, Any], cfg: Any) -> None:
-    """Refuse to load a checkpoint into a model of another architecture or size. Dropout may differ."""
-    sizes = {key: value for key, value in checkpoint["cfg"]["model"].items() if key != "dropout"}
-    if any(key not in cfg or cfg[key] != value for key, value in sizes.items()):
-        trained = sizes.pop("_name")
+def check_fits_run(checkpoint: dict[str, Any], cfg: Any, resumes: bool) -> None:
+    """Refuse to start from a checkpoint that fairseq would crash on or misread.
+
+    Args:
+        cfg: the whole config of the run.
+    """
+    trained = checkpoint["cfg"]
+    if resumes and trained["criterion"]["_name"] != cfg.criterion._name:
+        raise UserError(
+            f"This would resume a run of --criterion {trained['criterion']['_name']}. To start "
+            f"{cfg.criterion._name} from it, use --finetune-from-model and a new --save-dir."
+        )
+    sizes = {key: value for key, value in trained["model"].items() if key != "dropout"}
+    if any(key not in cfg.model or cfg.model[key] != value for key, value in sizes.items()):
+        arch = sizes.pop("_name")
         flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in sizes.items())
         raise UserError(
-            f"The checkpoint to start from does not fit this {cfg._name}. It needs --arch {trained} {flags}. "
+            f"The checkpoint to start from does not fit this model. It needs --arch {arch} {flags}. "
             "To train a new model, use an empty --save-dir and no warm start."
+        )
+    if cfg.ema.store_ema and "ema" not in checkpoint["extra_state"]:
+        raise UserError(
+            "fairseq cannot --store-ema from a checkpoint that has no average. "
+            "Train the warm start with --store-ema too, or leave the flag out."
         )

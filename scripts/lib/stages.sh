@@ -74,7 +74,7 @@ stage() {
   shift
   [[ ! -e $folder/finished ]] || return 0
   mkdir -p -- "$folder"
-  run "$@" | tee -a "$folder/train.log" | { grep --line-buffered -E 'train_inner|valid on|osct_plugin|WARN|ERROR' || true; }
+  run "$@" | tee -a "$folder/train.log" | { grep --line-buffered -E 'train_inner|valid on|osct_plugin\.[a-z]|WARN|ERROR' || true; }
   touch "$folder/finished"
 }
 
