@@ -128,6 +128,13 @@ def train(data, save_dir, *flags, arch="meshed_transformer_tiny", **options):
     return command("fairseq-train", *arguments, **options)
 
 
+def trained(data, save_dir, arch, updates):
+    """The result of training under cross-entropy, with the path of its `checkpoint`."""
+    result = train(data, save_dir, "--lr", "5e-3", "--max-update", updates, arch=arch)
+    result.checkpoint = save_dir / "checkpoint_last.pt"
+    return result
+
+
 def logged(result, tag):
     """The JSON log lines of one kind, such as `train_inner` or `valid`."""
     lines = [line.partition(f"| {tag} | ")[2] for line in result.stdout.splitlines()]

@@ -1,6 +1,6 @@
 """A DATA folder and checkpoints of each stored format must open whole in every later release.
 
-`fixtures/format1` is `osct prepare` on 20 demo scenes, and what `fairseq-train` made of them. Never rewrite it.
+`fixtures/format1` holds 20 prepared demo scenes and what `fairseq-train` made of them. Never rewrite it.
 """
 
 import shutil

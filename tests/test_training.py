@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import PLUGIN, ROOT, TRAINING, assert_one_message, command, logged, train
+from helpers import PLUGIN, ROOT, TRAINING, assert_one_message, command, logged, train, trained
 
 DIAGNOSTICS = "reward baseline advantage alike entropy kl weight weight_max weight_ess length cut bad_endings"
 
@@ -21,11 +21,19 @@ def load(save_dir):
     return torch.load(save_dir / "checkpoint_last.pt", weights_only=True)
 
 
+@pytest.fixture(scope="module")
+def brief_warm_start(animals, tmp_path_factory):
+    return trained(animals, tmp_path_factory.mktemp("brief"), "meshed_transformer_tiny", 25)
+
+
 @pytest.mark.parametrize("off_policy", [False, True])
-def test_rl_raises_the_reward(animals, warm_start, gru, tmp_path, off_policy):
-    result = train(
-        animals, tmp_path, *rl_flags(warm_start, off_policy and gru.checkpoint), "--max-update", 100
-    )
+def test_rl_raises_the_reward(animals, brief_warm_start, tmp_path, off_policy):
+    gru = off_policy and trained(animals, tmp_path / "gru", "gru_captioner_tiny", 25).checkpoint
+    # With no cross-entropy term, only the policy gradient can do the learning.
+    flags = [*rl_flags(brief_warm_start, gru), "--rl-weight", 1]
+    result = train(animals, tmp_path, *flags, "--max-update", 120)
+    before = logged(brief_warm_start, "valid")[-1]["valid_cider"]
+    assert logged(result, "valid")[-1]["valid_cider"] > 1.3 * before
     first, *_, last = logged(result, "train_inner")
     assert last["reward"] > 1.3 * first["reward"]
     assert set(DIAGNOSTICS.split()) <= first.keys()

@@ -63,7 +63,7 @@ class CaptioningTask(FairseqTask):
         self.reward_end_token: bool | None = None
         self.behaviour: BehaviourPolicy | None = None
 
-        # A task is handed only its own part of the command's config. Built from Python, it may be all there is.
+        # A task is handed its own part of the command's config. From Python, that may be all there is.
         root = cfg._get_root() if OmegaConf.is_config(cfg) else {}
         self.run_cfg: Any = root if "common_eval" in root else None
         if self.run_cfg is not None and self.run_cfg.common_eval.path:

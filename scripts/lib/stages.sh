@@ -9,13 +9,13 @@ demo_settings() {
   FEATURES=(--extractor patches)
   WARM_START=(1125 32 3e-3)
   BEHAVIOUR=(500 32 4e-3)
-  RL=(240 12 3e-4)
+  RL=(200 12 3e-4)
 }
 photo_settings() {
   FEATURES=(--image-size 168)
   WARM_START=(2345 64 3e-3)
   BEHAVIOUR=(1400 64 4e-3)
-  RL=(1200 20 3e-4)
+  RL=(1500 20 2e-4)
 }
 
 fail() {
