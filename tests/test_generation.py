@@ -34,8 +34,8 @@ def test_search_scores_equal_the_teacher_forced_ones_as_images_finish(animals, a
     # A likelier end token makes the images finish at different steps.
     run.model.decoder.output.weight.data[2] *= 4
     logits = run.model.decoder.policy_logits
-    run.model.decoder.policy_logits = lambda hidden: (
-        logits(hidden) + 1.5 * (torch.arange(len(run.task.target_dictionary)) == 2)
+    run.model.decoder.policy_logits = lambda *inputs: (
+        logits(*inputs) + 1.5 * (torch.arange(len(run.task.target_dictionary)) == 2)
     )
     found = generate(run, sample, **options)
     assert len({max(len(hypothesis["tokens"]) for hypothesis in image) for image in found}) > 1

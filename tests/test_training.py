@@ -38,13 +38,12 @@ def test_rl_raises_the_reward(animals, brief_warm_start, tmp_path, off_policy):
     assert last["reward"] > 1.3 * first["reward"]
     assert set(DIAGNOSTICS.split()) <= first.keys()
     assert (first["lr"], first["bsz"], first["num_updates"]) == (1e-3, 10, 10)
-    assert "WARNING" not in result.stdout
 
 
 def test_a_resumed_run_equals_an_unbroken_one_and_generates_alone(animals, warm_start, gru, tmp_path):
     behaviour = Path(shutil.copy(gru.checkpoint, tmp_path / "gru.pt"))
     flags = [*rl_flags(warm_start, behaviour), "--max-update"]
-    train(animals, tmp_path / "unbroken", *flags, 26)
+    assert "WARNING" not in train(animals, tmp_path / "unbroken", *flags, 26).stdout
     train(animals, tmp_path / "resumed", *flags, 13)
     # Workers must see each epoch's references, as the main process does.
     train(animals, tmp_path / "resumed", *flags, 26, "--num-workers", 1)
