@@ -175,3 +175,16 @@ def test_no_flag_of_ours_is_one_that_fairseq_would_silently_keep_for_itself():
     models = [MODEL_DATACLASS_REGISTRY[name] for name in ("meshed_transformer", "gru_captioner")]
     ours = {field.name for config in (OffPolicyConfig, CaptioningConfig, *models) for field in fields(config)}
     assert not ours & theirs
+
+
+def test_under_autocast_the_roll_out_leaves_every_weight_its_gradient(animals, off_policy):
+    for flags in (["--criterion", "scst"], off_policy):
+        run = build(animals, *flags, "--rl-weight", 1)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss, _, _ = update(run)
+        loss.backward()
+        models = [run.model]
+        if run.task.behaviour:
+            run.task.behaviour.backward(ignore_grad=False)
+            models.append(run.task.behaviour.model)
+        assert all(weights.grad is not None for model in models for weights in model.parameters())

@@ -44,6 +44,10 @@ def test_a_model_learns_commas_and_one_full_stop_a_sentence():
     )
 
 
+def test_control_characters_and_broken_emoji_are_no_words():
+    assert tokenise("a\u00a0dog\x00 \ud83d") == ["a", "dog"]
+
+
 def test_composed_and_decomposed_accents_are_one_word():
     assert tokenise("cafe\u0301") == tokenise("caf\u00e9") == ["café"]
 

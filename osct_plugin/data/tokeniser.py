@@ -17,6 +17,7 @@ _PLAIN_FORMS = str.maketrans(
     | {"£": " # ", "€": " $ ", "¢": " cents ", "½": " 1/2 ", "¼": " 1/4 ", "¾": " 3/4 "}
     | {"\u00ad": "", "\u200b": " ", "\ufeff": " "}
 )
+_UNPRINTABLE = regex.compile(r"[\p{Cc}\p{Cs}]")
 _BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
 _FUSED_WORDS = regex.compile(
     r"\b(?|(can)(not)|(gon|wan)(na)|(got)(ta)|(gim|lem)(me))(?![\w-])"
@@ -61,7 +62,7 @@ _RULES = [
 def tokenise(text: str) -> list[str]:
     """Split text into lower-case words and punctuation marks."""
     text = unicodedata.normalize("NFC", text).translate(_PLAIN_FORMS).replace("&amp;", "&")
-    chunks = text.split()
+    chunks = _UNPRINTABLE.sub(" ", text).split()
     tokens: list[str] = []
     for chunk, following in zip(chunks, [*chunks[1:], ""], strict=False):
         tokens += _split_chunk(chunk, following if chunk.endswith(".") else "")

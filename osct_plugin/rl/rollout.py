@@ -46,6 +46,8 @@ def roll_out(
         unfinished = unfinished & (previous != end)
         if unfinished.is_cpu and not unfinished.any():
             break
+    # Older versions of torch would reuse the weights that autocast cast here, without their gradients.
+    torch.clear_autocast_cache()
     return torch.cat(steps, dim=2)
 
 
