@@ -41,7 +41,7 @@ def test_files_as_people_save_them(tmp_path, name, encoding, line_end):
     assert read(tmp_path / name) == read(tmp_path) == CAPTIONS
 
 
-TEXTS = st.text("aé你 \t#,\"'\\{[|\u2028", min_size=1).map(lambda text: f"A{text}z")
+TEXTS = st.text("aé你 #,\"'\\{[|\u2028", min_size=1).map(lambda text: f"A{text}z")
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -66,6 +66,7 @@ def test_a_number_and_its_text_are_one_coco_id(tmp_path):
     ("name", "content", "message"),
     [
         ("c.txt", "a.jpg#0\tA cat\nno tab here\n", "line 2: expected"),
+        ("c.txt", "a.jpg#0\tA cat\tanother column\n", "line 1: expected"),
         ("c.txt", "", "holds no captions"),
         ("c.json", '{"images": [\n', "line 2: broken JSON"),
         ("c.json", "[" * 100_000, "too deeply"),
@@ -79,7 +80,7 @@ def test_a_number_and_its_text_are_one_coco_id(tmp_path):
         ("c.jsonl", '{"file_name": "a", "text": "A", "split": "tst"}', "line 1: unknown split 'tst'"),
         ("c.jsonl", '{"file_name": "a", "captions": [null]}', "not text"),
     ],
-    ids=range(9),
+    ids=lambda value: value[:20],
 )
 def test_a_broken_file_is_named_with_the_place(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)

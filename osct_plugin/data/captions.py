@@ -11,7 +11,7 @@ from osct_plugin.errors import UserError, some_of
 
 SPLITS = ("train", "valid", "test")
 _SPLIT_NAMES = {name: name for name in SPLITS} | dict.fromkeys(("val", "dev", "validation"), "valid")
-_FLICKR_LINE = re.compile(r"\s*([^\t]+?)#\d+ *\t(.*)")
+_FLICKR_LINE = re.compile(r"\s*([^\t]+?)#\d+ *\t([^\t]*)\t*")
 _CAPTION_FILES = ("metadata.jsonl", "*token*.txt", "*.token", "captions*.json")
 _FORMATS = "COCO captions JSON, Flickr8k's token file or metadata.jsonl"
 
