@@ -1,7 +1,9 @@
 """How a user's mistake reaches the user: one message and no traceback."""
 
+import re
 import sys
 from collections.abc import Sequence
+from traceback import format_exception, walk_tb
 from types import TracebackType
 
 
@@ -20,14 +22,21 @@ def report_user_errors() -> None:
     print_traceback = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        cause: BaseException | None = error
-        seen = set()
-        while cause is not None and id(cause) not in seen:
-            if isinstance(cause, UserError):
-                print(f"osct: error: {cause}", file=sys.stderr)
-                return
-            seen.add(id(cause))
-            cause = cause.__cause__ or cause.__context__
-        print_traceback(kind, error, traceback)
+        if message := _mistake_behind(error):
+            print(f"osct: error: {message}", file=sys.stderr)
+        else:
+            print_traceback(kind, error, traceback)
 
     sys.excepthook = hook
+
+
+def _mistake_behind(error: BaseException) -> str | None:
+    if isinstance(error, UserError):
+        return str(error)
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    # fairseq's commands check their flags with assertions.
+    if isinstance(error, AssertionError) and frames[-1].f_globals["__name__"].startswith("fairseq_cli."):
+        return str(error)
+    # The printed chain has the causes, and also the error of a spawned rank, which arrives only as text.
+    mistake = re.search(rf"^{__name__}\.UserError: (.*)", "".join(format_exception(error)), re.MULTILINE)
+    return mistake[1] if mistake else None

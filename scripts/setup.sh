@@ -35,7 +35,10 @@ fi
 command -v java >/dev/null || echo "osct: Java was not found. All will work but the METEOR score." >&2
 
 echo "Installing into .venv. The first time, this takes a few minutes." >&2
-"$python" -m venv .venv
+# An environment's programs name its folder and its Python, so it cannot outlive a change of either.
+place="$(pwd -P) $python"
+[[ -f .venv/place && $(<.venv/place) == "$place" ]] || "$python" -m venv --clear .venv
+echo "$place" >.venv/place
 # Later versions of pip refuse the metadata of omegaconf 2.0, which fairseq requires.
 .venv/bin/python -m pip install --quiet pip==24.0 >&2
 .venv/bin/python -m pip install --constraint constraints.txt --editable '.[dev]' >&2

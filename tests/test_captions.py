@@ -88,6 +88,15 @@ def test_a_broken_file_is_named_with_the_place(tmp_path, name, content, message)
         read_captions(tmp_path / name)
 
 
+def test_a_folder_for_each_split_keeps_its_images(tmp_path, caplog):
+    for folder in ("train", "validation", "test"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "metadata.jsonl").write_text(as_json_lines({"1.jpg": ["A cat"]}))
+    splits = {image.file: image.split for image in selection.with_splits(read_captions(tmp_path), seed=1)}
+    assert splits == {"train/1.jpg": "train", "validation/1.jpg": "valid", "test/1.jpg": "test"}
+    assert "too few for CIDEr" in caplog.text
+
+
 def test_flickr_splits(tmp_path, caplog):
     (tmp_path / "Flickr8k.token.txt").write_text(as_flickr({name: ["A cat"] for name in "abcd"}))
     for split, name in (("train", "a"), ("dev", "b"), ("test", "c")):

@@ -109,6 +109,18 @@ def test_only_a_tracking_policy_approaches_the_target(animals, off_policy, mode)
     assert all(weights.grad is None for weights in run.model.parameters())
 
 
+def test_the_tracking_policy_skips_a_batch_that_overflowed(animals, off_policy):
+    run = build(animals, *off_policy)
+    weights = run.task.behaviour.model.decoder.output.weight
+    before = weights.clone()
+    for overflow in (True, False):
+        update(run)
+        run.task.behaviour.backward(ignore_grad=False)
+        weights.grad[0, 0] = torch.inf if overflow else 0
+        run.task.behaviour.step(target_rate=1e-3)
+        assert torch.equal(weights, before) == overflow and weights.isfinite().all()
+
+
 def test_a_copy_of_the_target_as_behaviour_policy_is_on_policy(animals, tmp_path):
     on = build(animals, "--criterion", "scst")
     off = build(
@@ -147,6 +159,9 @@ def test_rewards_and_weights_are_float32_under_a_half_precision_target(animals, 
         ("--arch gru_autoencoder_tiny", "cannot be the target"),
         ("--policy-temperature 0", "above 0"),
         ("--valid-subset valid,train", "cannot be the training split"),
+        ("--best-checkpoint-metric cider", "use both"),
+        ("--best-checkpoint-metric CIDEr --maximize-best-checkpoint-metric", "use both"),
+        ("--finetune-from-model xe.pt --reset-optimizer", "Leave out"),
         ("--bf16", "Use --bfloat16"),
     ],
 )
@@ -164,7 +179,7 @@ def test_start_up_logs_the_reward_and_warns_of_no_warm_start(animals, caplog):
     with caplog.at_level(logging.INFO):
         build(animals, "--criterion", "scst", "--reward-sigma", 15)
     assert "reward: CIDEr-D|sigma:15|df:train|bleu4:0|end-token:yes" in caplog.text
-    assert "--finetune-from-model" in caplog.text
+    assert "--finetune-from-model" in caplog.text and "lowest cross-entropy" in caplog.text
 
 
 def test_no_flag_of_ours_is_one_that_fairseq_would_silently_keep_for_itself():

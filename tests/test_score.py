@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from pycocoevalcap.bleu.bleu import Bleu
@@ -11,7 +12,9 @@ from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
 from helpers import assert_one_message, command
 from osct_plugin.cli.main import main
+from osct_plugin.cli.score import system_names
 from osct_plugin.data.folder import DataFolder
+from osct_plugin.data.tokeniser import model_tokens
 from osct_plugin.errors import UserError
 from osct_plugin.metrics import meteor
 
@@ -152,6 +155,18 @@ def test_several_systems_are_named_by_their_folders(animals, tmp_path, capsys):
     assert {name: scores["bad_endings"] for name, scores in results.items()} == {"xe": 100, "rl": 0}
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["xe", "100.0"] in rows and ["rl", "a", "cat"] in rows
+
+
+def test_a_run_folder_may_have_a_systems_name():
+    assert system_names([Path("runs/rl/xe/out.txt"), Path("runs/rl/rl/out.txt")]) == ["xe", "rl"]
+
+
+def test_output_generated_from_other_images_is_noticed(score, animals, caplog):
+    first = " ".join(model_tokens(DataFolder(animals).images("test")[0].references[0])[1:3])
+    score(f"T-0\t<<unk>> {first}\nH-0\t-1\ta\n", "--metrics", "BLEU", references=animals)
+    assert "another DATA folder" not in caplog.text
+    score("T-0\ta zebra .\nH-0\t-1\ta\n", "--metrics", "BLEU", references=animals)
+    assert "another DATA folder" in caplog.text
 
 
 def test_a_mistake_is_one_message():

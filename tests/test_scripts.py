@@ -63,6 +63,15 @@ def test_a_failed_stage_stops_the_run_and_is_where_it_resumes(script):
     assert script("quickstart.sh").trained == []
 
 
+def test_a_stage_finished_with_other_settings_is_not_passed_off_as_new(script, tmp_path):
+    script("quickstart.sh")
+    assert script("quickstart.sh", "--out", tmp_path / "runs/demo").returncode == 0
+    stages = tmp_path / "checkout/scripts/lib/stages.sh"
+    stages.write_text(stages.read_text().replace("  RL=(", "  RL=(1"))
+    result = script("quickstart.sh")
+    assert result.returncode != 0 and "runs/demo/offpolicy was trained with other settings" in result.stderr
+
+
 def test_the_papers_recipe_uses_its_config_and_its_own_folder(script):
     calls = [" ".join(call) for call in script("quickstart.sh", "--recipe", "paper", "--out", "r").calls]
     assert "--arch gru_autoencoder_small" in calls[3] and "--config-name offpolicy_paper" in calls[4]

@@ -138,6 +138,21 @@ class TestMistakesEndInOneMessage:
         result = command("fairseq-generate", animals, *PLUGIN, "--path", "rll.pt", check=False)
         assert_one_message(result, "--path rll.pt", "no such file")
 
+    def test_flags_that_fairseq_asserts_on(self, animals):
+        result = command("fairseq-generate", animals, *PLUGIN, "--path", "a.pt", "--sampling", check=False)
+        assert_one_message(result, "--nbest")
+
+    def test_a_mistake_in_a_spawned_rank(self, tmp_path):
+        """As on a machine with several GPUs, where fairseq starts a process for each."""
+        (tmp_path / "spawn.py").write_text(
+            "import pathlib, torch, osct_plugin.errors, osct_plugin.data.folder\n"
+            "def rank(_): osct_plugin.data.folder.DataFolder(pathlib.Path('dta'))\n"
+            "if __name__ == '__main__':\n"
+            "    osct_plugin.errors.report_user_errors()\n"
+            "    torch.multiprocessing.spawn(rank)\n"
+        )
+        assert_one_message(command("python", "spawn.py", cwd=tmp_path, check=False), "no DATA folder dta")
+
     def test_no_data_folder(self, tmp_path):
         assert_one_message(train(tmp_path / "dta", tmp_path, check=False), "no DATA folder", "osct prepare")
 

@@ -3,6 +3,7 @@
 import json
 import logging
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from os.path import commonprefix
 from pathlib import Path
 
 from tabulate import tabulate
@@ -38,12 +39,15 @@ def run(args: Namespace) -> None:
     paths = list(dict.fromkeys(args.hypotheses))
     files = [HypothesisFile(path) for path in paths]
     references = read_references(args.references, args.split, files)
-    ids = list(references.by_image)
-    systems = {name: file.captions(ids) for name, file in zip(system_names(paths), files, strict=True)}
+    images = len(references.by_image)
+    systems = {
+        name: file.captions(references.by_image)
+        for name, file in zip(system_names(paths), files, strict=True)
+    }
     results = {}
     for name, captions in systems.items():
-        if len(captions) < len(ids):
-            logger.warning("%s covers %d of %d images. Only those are scored.", name, len(captions), len(ids))
+        if len(captions) < images:
+            logger.warning("%s covers %d of %d images. Only those are scored.", name, len(captions), images)
         logger.info("Scoring %s", name)
         results[name] = score(captions, references.by_image, references.training_texts, args.metrics)
 
@@ -59,8 +63,9 @@ def run(args: Namespace) -> None:
 
 def system_names(paths: list[Path]) -> list[str]:
     """Name each file by the parts of its path that are not the same in all, such as `xe` and `offpolicy`."""
-    shared = set.intersection(*(set(path.parts) for path in paths))
-    names = ["/".join(part for part in path.parts if part not in shared) for path in paths]
+    parts = [path.parts for path in paths]
+    start, end = len(commonprefix(parts)), len(commonprefix([path[::-1] for path in parts]))
+    names = ["/".join(path[start : len(path) - end]) for path in parts]
     return names if all(names) and len(set(names)) == len(names) else [str(path) for path in paths]
 
 

@@ -54,6 +54,11 @@ class SelfCritical(FairseqCriterion):
             logger.warning(
                 "RL from random weights rarely learns. Give a warm start with --finetune-from-model."
             )
+        if task.run_cfg and task.run_cfg.checkpoint.best_checkpoint_metric == "loss":
+            logger.warning(
+                "checkpoint_best.pt will have the lowest cross-entropy, which RL tends to raise. "
+                "Add --best-checkpoint-metric cider --maximize-best-checkpoint-metric."
+            )
         cider = task.start["validation_cider"] if task.start and not task.resumes else None
         self.monitor = diagnostics.Monitor(cider and cider / 100)
         logger.info(

@@ -26,7 +26,7 @@ class CaptionedImage:
 
 def read_captions(source: Path) -> list[CaptionedImage]:
     """Read a caption file, or the caption files of a dataset folder, whatever their format."""
-    images = [image for path in _caption_files(source) for image in _read_file(path)]
+    images = [image for path in _caption_files(source) for image in _read_file(path, source)]
     if repeated := [key for key, count in Counter(image.id for image in images).items() if count > 1]:
         raise UserError(f"{source} lists these images twice: {some_of(repeated)}. List each image once.")
     if not any(image.references for image in images):
@@ -52,10 +52,12 @@ def _caption_files(source: Path) -> list[Path]:
     raise UserError(f"{source} has no file named {some_of(_CAPTION_FILES)}. Name the caption file itself.")
 
 
-def _read_file(path: Path) -> list[CaptionedImage]:
+def _read_file(path: Path, source: Path) -> list[CaptionedImage]:
     text = read_text(path)
     if path.suffix.lower() == ".jsonl":
-        return _read_json_lines(text, path)
+        # Hugging Face datasets keep a file in a folder for each split.
+        in_split_folder = path.parent.parent == source and path.parent.name.lower() in _SPLIT_NAMES
+        return _read_json_lines(text, path, path.parent.name if in_split_folder else None)
     if text.lstrip().startswith(("{", "[")) and not _FLICKR_LINE.match(text):
         return _read_coco(parse_json(text, path), path)
     return _read_flickr(text, path)
@@ -104,17 +106,18 @@ def _read_flickr(text: str, path: Path) -> list[CaptionedImage]:
     return list(images.values())
 
 
-def _read_json_lines(text: str, path: Path) -> list[CaptionedImage]:
+def _read_json_lines(text: str, path: Path, split_folder: str | None) -> list[CaptionedImage]:
     images: dict[str, CaptionedImage] = {}
     for number, line in numbered_lines(text):
         record, place = parse_json(line, path, number), f"{path}, line {number}"
         name = json_field(record, "file_name", str, place)
+        name = f"{split_folder}/{name}" if split_folder else name
         column = next((key for key in ("captions", "caption", "text") if key in record), "captions")
         captions = json_field(record, column, (str, list), place)
         captions = [captions] if isinstance(captions, str) else captions
         if not all(isinstance(caption, str) for caption in captions):
             raise UserError(f'{place}: "{column}" holds something that is not text. Put it in quotes.')
-        split = json_field(record, "split", (str, type(None)), place)
+        split = json_field(record, "split", (str, type(None)), place) or split_folder
         split = split_named(split, place) if split else None
         image = images.setdefault(name, CaptionedImage(name, file=name, split=split))
         if image.split != split:

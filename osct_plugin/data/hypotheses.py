@@ -1,15 +1,19 @@
 """Readers for a system's outputs: COCO results JSON, or what `fairseq-generate` prints."""
 
+import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from osct_plugin.data.text_files import json_field, numbered_lines, parse_json, read_text
+from osct_plugin.data.tokeniser import model_tokens
 from osct_plugin.errors import UserError, some_of
 
+logger = logging.getLogger(__name__)
+
 _HYPOTHESIS = re.compile(r"H-(\d+)\t[^\t]*(?:\t(.*))?")
-_TARGET = re.compile(r"^T-(\d+)\t", re.MULTILINE)
+_TARGET = re.compile(r"^T-(\d+)\t(.*)", re.MULTILINE)
 _FOOTER = re.compile(r"^Generate (\w+) with beam=", re.MULTILINE)
 
 
@@ -22,20 +26,29 @@ class HypothesisFile:
         footer = _FOOTER.search(self._text)
         self.split = footer[1] if footer else None
 
-    def captions(self, ids: Sequence[str]) -> dict[str, str]:
-        """Each image's caption, given the ids of the references in row order."""
-        captions = self._generated(ids) if self.by_row else self._coco_results()
+    def captions(self, references: Mapping[str, Sequence[str]]) -> dict[str, str]:
+        """Each image's caption, given each image's references in row order."""
+        captions = self._generated(references) if self.by_row else self._coco_results()
         if not captions:
             raise UserError(f"{self.path} holds no captions. Check the path.")
-        if unknown := sorted(captions.keys() - set(ids)):
+        if unknown := sorted(captions.keys() - references.keys()):
             raise UserError(
                 f"{self.path} has captions for {len(unknown):,} images without references: "
                 f"{some_of(unknown)}. Check --references and --split."
             )
         return captions
 
-    def _generated(self, ids: Sequence[str]) -> dict[str, str]:
-        self._refuse_repeats(_TARGET.findall(self._text), "rows")
+    def _generated(self, references: Mapping[str, Sequence[str]]) -> dict[str, str]:
+        ids, targets = list(references), _TARGET.findall(self._text)
+        self._refuse_repeats([row for row, _ in targets], "rows")
+        if not all(
+            int(row) >= len(ids) or _shows(text, references[ids[int(row)]][0]) for row, text in targets
+        ):
+            logger.warning(
+                "The T- lines of %s are not these references, so its scores may be meaningless. "
+                "Was it generated from another DATA folder or split?",
+                self.path,
+            )
         captions: dict[str, str] = {}
         for number, line in numbered_lines(self._text):
             if match := _HYPOTHESIS.fullmatch(line):
@@ -67,3 +80,9 @@ class HypothesisFile:
             raise UserError(
                 f"{self.path} repeats these {what}: {some_of(repeated)}. Keep one caption for each."
             )
+
+
+def _shows(target: str, reference: str) -> bool:
+    """Whether a T- line is this reference, which fairseq prints cut and with its unknown words masked."""
+    pairs = zip(target.split(), model_tokens(reference), strict=False)
+    return all(shown in (token, "<<unk>>") for shown, token in pairs)

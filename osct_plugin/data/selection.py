@@ -57,6 +57,9 @@ def with_splits(images: list[CaptionedImage], seed: int) -> list[CaptionedImage]
     images = [replace(image, split=drawn.get(image.id, image.split)) for image in images]
     if not any(image.split == "train" for image in images):
         raise UserError(f"None of the {len(images)} images is left to train on. Add training images.")
+    for split in ("valid", "test"):
+        if sum(image.split == split for image in images) < 2:
+            logger.warning("The %s split has under 2 images, too few for CIDEr. Add images to it.", split)
     return images
 
 

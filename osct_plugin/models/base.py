@@ -85,7 +85,8 @@ class CaptionDecoder(FairseqIncrementalDecoder):
     def policy_logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         """Logits in float32 over what may be written: every token but start, padding and unknown."""
         bias = self.banned if self.output.bias is None else self.output.bias / temperature + self.banned
-        return functional.linear(hidden / temperature, self.output.weight, bias).float()
+        weight = self.output.weight
+        return functional.linear(hidden.to(weight.dtype) / temperature, weight, bias).float()
 
     def previous_words(self, words: Tensor) -> Tensor:
         """Shift words right along the last axis. As in fairseq, a text starts from the end token."""

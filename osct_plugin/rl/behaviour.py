@@ -47,7 +47,9 @@ class BehaviourPolicy:
             for gradient in gradients:
                 distributed.all_reduce(gradient)
         torch._foreach_div_(gradients, batches)
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.CLIP_NORM)
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.CLIP_NORM)
+        # The fused Adam then skips a batch that overflowed in half precision, without the host waiting.
+        self._optimiser.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
         self._optimiser.param_groups[0]["lr"] = self._rate * target_rate
         self._optimiser.step()
         self._optimiser.zero_grad()

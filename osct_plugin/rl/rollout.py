@@ -88,6 +88,9 @@ class Sampler:
         """The decoder's present weights in bfloat16, always at the addresses that the graphs read."""
         if self._twin is None:
             self._twin = copy.deepcopy(decoder).bfloat16().eval().requires_grad_(False)
+            # Rounding the logits would shift the odds of each word, and no weight would correct for that.
+            self._twin.output.float()
+            self._twin.banned = self._twin.banned.float()
         torch._foreach_copy_(list(self._twin.parameters()), list(decoder.parameters()))
         return self._twin
 

@@ -27,6 +27,7 @@ from osct_plugin.rl.behaviour import BehaviourPolicy
 from osct_plugin.rl.rollout import roll_out
 from osct_plugin.tasks import checkpoints
 from osct_plugin.tasks.dataset import CaptionDataset
+from osct_plugin.tasks.flags import check_training_flags
 
 logger = logging.getLogger(__name__)
 
@@ -125,13 +126,7 @@ class CaptioningTask(FairseqTask):
 
     def _check_training(self, cfg: Any) -> None:
         """Catch mistakes now: later they would end in a traceback and leave a `crash.pt`."""
-        if cfg.common.bf16:
-            raise UserError("fairseq's --bf16 is for TPUs. Use --bfloat16.")
-        if cfg.dataset.train_subset in cfg.dataset.valid_subset.split(","):
-            raise UserError(
-                "--valid-subset cannot be the training split. "
-                "To score that, use fairseq-generate --gen-subset train, then osct score."
-            )
+        check_training_flags(cfg)
         # Broadcasting a checkpoint would have to unpickle it.
         cfg.checkpoint.load_checkpoint_on_all_dp_ranks = True
         checkpoint, self.resumes = checkpoints.starting_checkpoint(cfg.checkpoint, self.data_description)

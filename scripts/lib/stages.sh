@@ -31,7 +31,7 @@ start() {
       --out) RUN=${2:-} && [[ -n $RUN ]] && shift || fail "--out needs a folder." ;;
       --recipe) RECIPE=${2:-} && [[ $RECIPE =~ ^(default|paper)$ ]] && shift || fail "--recipe is default or paper." ;;
       -h | --help) sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0" && exit 0 ;;
-      -*) fail "Unknown option $1. See $0 --help." ;;
+      -*) fail "Unknown option $1. See $0 --help. For options of osct prepare, run it first with --out RUN/data." ;;
       *) [[ -z $DATASET ]] && DATASET=$1 || fail "Name one dataset, not both $DATASET and $1." ;;
     esac
     shift
@@ -72,10 +72,15 @@ run() {
 stage() {
   local folder=$RUN/$1
   shift
-  [[ ! -e $folder/finished ]] || return 0
+  local settings=${*//"$RUN"\//}
+  settings=${settings//"$ROOT"/}
+  if [[ -e $folder/finished ]]; then
+    [[ $(<"$folder/finished") == "$settings" ]] && return
+    fail "$folder was trained with other settings. Delete it and the stages after it, or give another --out."
+  fi
   mkdir -p -- "$folder"
   run "$@" | tee -a "$folder/train.log" | { grep --line-buffered -E 'train_inner|valid on|osct_plugin\.[a-z]|WARN|ERROR' || true; }
-  touch "$folder/finished"
+  echo "$settings" >"$folder/finished"
 }
 
 # train NAME UPDATES BATCH_SIZE RATE FLAG...: the rate rises for a twentieth of the updates, then falls to 0.
