@@ -64,7 +64,7 @@ def run(args: Namespace) -> None:
 def system_names(paths: list[Path]) -> list[str]:
     """Name each file by the parts of its path that are not the same in all, such as `xe` and `offpolicy`."""
     parts = [path.parts for path in paths]
-    start, end = len(commonprefix(parts)), len(commonprefix([path[::-1] for path in parts]))
+    start, end = len(commonprefix(parts)), len(commonprefix([path[::-1] for path in parts]))  # noqa: RUF071
     names = ["/".join(path[start : len(path) - end]) for path in parts]
     return names if all(names) and len(set(names)) == len(names) else [str(path) for path in paths]
 
