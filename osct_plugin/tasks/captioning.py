@@ -65,7 +65,7 @@ class CaptioningTask(FairseqTask):
         self.behaviour: BehaviourPolicy | None = None
 
         # A task is handed its own part of the command's config. From Python, that may be all there is.
-        root = cfg._get_root() if OmegaConf.is_config(cfg) else {}
+        root: Any = cfg._get_root() if OmegaConf.is_config(cfg) else {}
         self.run_cfg: Any = root if "common_eval" in root else None
         if self.run_cfg is not None and self.run_cfg.common_eval.path:
             for path in utils.split_paths(self.run_cfg.common_eval.path):

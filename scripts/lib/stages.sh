@@ -107,7 +107,7 @@ report() {
   for name; do
     outputs+=("$RUN/$name/generate-test.txt")
     run fairseq-generate "$RUN/data" "${PLUGIN[@]}" --path "$RUN/$name/checkpoint_best.pt" \
-      --beam 1 --batch-size 100 --num-workers 0 --results-path "$RUN/$name" >"$RUN/$name/generate.log"
+      --beam 1 --batch-size 100 --num-workers 0 --results-path "$RUN/$name" 2>&1 | { grep -vF '| INFO |' >&2 || true; }
   done
   run osct score --references "$RUN/data" --hypotheses "${outputs[@]}" --examples 4 --out "$RUN/$file"
 }
