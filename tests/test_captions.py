@@ -52,7 +52,8 @@ TEXTS = st.text("aé你 #,\"'\\{[|\u2028", min_size=1).map(lambda text: f"A{text
 )
 def test_captions_come_back_as_written(tmp_path_factory, name, captions):
     path = tmp_path_factory.getbasetemp() / name
-    path.write_text(WRITERS[name](captions), "utf-8")
+    # A few bytes of gibberish need the byte-order mark: without it their encoding is anyone's guess.
+    path.write_text(WRITERS[name](captions), "utf-8-sig")
     assert read(path) == captions
 
 
