@@ -11,6 +11,11 @@ class UserError(Exception):
     """A mistake that the user can mend. The message names the cause and the remedy."""
 
 
+def require(holds: bool, message: str) -> None:
+    if not holds:
+        raise UserError(message)
+
+
 def some_of(names: Sequence[object], shown: int = 5) -> str:
     """List the first few of many names, for a message."""
     listed = ", ".join(map(str, names[:shown]))

@@ -1,19 +1,31 @@
-"""Importing this module registers the task, the models and the criterions with fairseq."""
+"""Importing this module registers the tasks, the models and the criterions with fairseq."""
 
 import warnings
 
-from osct_plugin.criterions import off_policy, self_critical
+from osct_plugin.criterions import language_prior, off_policy, self_critical
 from osct_plugin.errors import report_user_errors
-from osct_plugin.models import gru_autoencoder, gru_captioner, meshed_transformer
-from osct_plugin.tasks import captioning
+from osct_plugin.models import (
+    convcap,
+    gru_autoencoder,
+    gru_captioner,
+    meshed_transformer,
+    show_attend_tell,
+    show_tell,
+)
+from osct_plugin.tasks import caption_lm, captioning
 
 __all__ = [
+    "caption_lm",
     "captioning",
+    "convcap",
     "gru_autoencoder",
     "gru_captioner",
+    "language_prior",
     "meshed_transformer",
     "off_policy",
     "self_critical",
+    "show_attend_tell",
+    "show_tell",
 ]
 
 report_user_errors()

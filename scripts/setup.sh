@@ -27,7 +27,7 @@ else
 fi
 compiler=${CXX:-c++}
 command -v "${compiler%% *}" >/dev/null ||
-  missing+=("a C++ compiler, to build fairseq (Debian and Ubuntu: apt install g++; macOS: xcode-select --install)")
+  missing+=("a C++ compiler, to build fairseq and kenlm (Debian and Ubuntu: apt install g++; macOS: xcode-select --install)")
 if ((${#missing[@]})); then
   printf 'osct: this machine lacks %s\n' "${missing[@]}" >&2
   exit 1

@@ -1,22 +1,23 @@
 """Small DATA folders, and fairseq run as a command or built in this process."""
 
 import json
-import os
-import subprocess
-import sys
+import pickle
 from collections import Counter
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import torch
-from fairseq import options, tasks
+from fairseq import criterions, models, options, tasks
+from fairseq.dataclass.configs import GenerationConfig
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, open_dict
 
 from osct_plugin.data import folder, tokeniser
 from osct_plugin.data.captions import SPLITS, CaptionedImage
 from osct_plugin.data.features import write_features
+from programs import command
 
 ROOT = Path(__file__).parent.parent
 PLUGIN = ["--user-dir", "osct_plugin", "--task", "captioning"]
@@ -25,7 +26,8 @@ TRAINING = [
     *("--log-format", "json", "--log-interval", "10", "--no-epoch-checkpoints"),
     *("--best-checkpoint-metric", "cider", "--maximize-best-checkpoint-metric"),
 ]
-ARCHITECTURES = ["meshed_transformer", "gru_captioner", "gru_autoencoder"]
+TARGETS = ["meshed_transformer", "show_tell", "show_attend_tell", "convcap"]
+ARCHITECTURES = [*TARGETS, "gru_captioner", "gru_autoencoder"]
 
 
 def write_data(path, references, features, max_length=12, words=None):
@@ -76,13 +78,35 @@ def write_animals(path):
     return write_data(path, references, features)
 
 
+@cache
+def _default_config():
+    args = options.parse_args_and_arch(options.get_training_parser(), ["data", *PLUGIN, "--arch", "convcap"])
+    return pickle.dumps(convert_namespace_to_omegaconf(args))
+
+
+def config_of(arguments):
+    """What fairseq makes of training flags, without the seconds that hydra takes to compose it."""
+    parser = options.get_training_parser()
+    defaults = vars(parser.parse_args([]))
+    args = options.parse_args_and_arch(parser, [*map(str, arguments)])
+    cfg = pickle.loads(_default_config())
+    for section in ("common", "dataset", "checkpoint", "ema", "optimization", "distributed_training"):
+        for key in cfg[section].keys() & vars(args).keys():
+            if getattr(args, key) != defaults.get(key):
+                cfg[section][key] = getattr(args, key)
+    for section, registry, name in (
+        ("task", tasks.TASK_DATACLASS_REGISTRY, args.task),
+        ("model", models.MODEL_DATACLASS_REGISTRY, args.arch),
+        ("criterion", criterions.CRITERION_DATACLASS_REGISTRY, args.criterion),
+    ):
+        with open_dict(cfg):
+            cfg[section] = vars(registry[name].from_namespace(args)) | {"_name": name}
+    return cfg
+
+
 def build(data, *flags, arch="meshed_transformer_tiny", seed=0):
     """The task, model and criterion as `fairseq-train` would build them, with the training split loaded."""
-    import osct_plugin.register  # noqa: F401
-
-    arguments = [data, *PLUGIN, "--arch", arch, "--save-dir", data / "unused", *flags]
-    args = options.parse_args_and_arch(options.get_training_parser(), [*map(str, arguments)])
-    cfg = convert_namespace_to_omegaconf(args)
+    cfg = config_of([data, *PLUGIN, "--arch", arch, "--save-dir", data / "unused", *flags])
     torch.manual_seed(seed)
     task = tasks.setup_task(cfg.task)
     model = task.build_model(cfg.model)
@@ -96,6 +120,12 @@ def batch(run, indices, split="train"):
     return dataset.collater([dataset[index] for index in indices])
 
 
+def generate(run, sample, models=None, **options):
+    models = models or [run.model]
+    generator = run.task.build_generator(models, GenerationConfig(**options))
+    return run.task.inference_step(generator, models, sample)
+
+
 def save_checkpoint(run, path):
     """The parts of a fairseq checkpoint that a behaviour policy or a warm start is read from."""
     cfg = {part: OmegaConf.to_container(run.cfg[part], enum_to_str=True) for part in ("model", "criterion")}
@@ -107,20 +137,6 @@ def save_checkpoint(run, path):
     }
     torch.save(state, path)
     return path
-
-
-def command(program, *arguments, cwd=None, check=True, env=None):
-    """Run one of the environment's programs, by default from outside the checkout."""
-    result = subprocess.run(
-        [Path(sys.executable).with_name(program), *map(str, arguments)],
-        cwd=cwd or sys.prefix,
-        env={**os.environ, "OMP_NUM_THREADS": "1", **(env or {})},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert not check or result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
-    return result
 
 
 def train(data, save_dir, *flags, arch="meshed_transformer_tiny", **options):

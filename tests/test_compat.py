@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from helpers import command
+from programs import command
 
 HYDRA_ERROR = """
 from hydra._internal.utils import run_and_report

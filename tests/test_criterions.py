@@ -132,7 +132,18 @@ def test_a_copy_of_the_target_as_behaviour_policy_is_on_policy(animals, tmp_path
 
 
 def test_an_update_off_the_cpu_never_reads_a_value(animals, off_policy):
-    run = build(animals, *off_policy, "--baseline", "target_greedy", "--reward-bleu-weight", 1)
+    run = build(
+        animals,
+        *off_policy,
+        "--baseline",
+        "target_greedy",
+        "--reward-bleu-weight",
+        1,
+        "--prior",
+        "ngram",
+        "--repetition",
+        "ban",
+    )
     run.task.behaviour.model.to("meta")
     sample = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to("meta"), batch(run, range(4)))
     loss, _, _ = run.criterion(run.model.to("meta"), sample)
@@ -187,7 +198,7 @@ def test_no_flag_of_ours_is_one_that_fairseq_would_silently_keep_for_itself():
         *vars(options.get_training_parser().parse_args([])),
         *vars(options.get_generation_parser().parse_args([])),
     }
-    models = [MODEL_DATACLASS_REGISTRY[name] for name in ("meshed_transformer", "gru_captioner")]
+    models = [MODEL_DATACLASS_REGISTRY[name] for name in ("meshed_transformer", "gru_captioner", "convcap")]
     ours = {field.name for config in (OffPolicyConfig, CaptioningConfig, *models) for field in fields(config)}
     assert not ours & theirs
 

@@ -7,14 +7,15 @@ import shutil
 
 import torch
 
-from helpers import PLUGIN, ROOT, command, logged, train
+from helpers import PLUGIN, ROOT, logged, train
+from programs import command
 
 FIXTURE = ROOT / "tests/fixtures/format1"
 
 
 def test_format_1_generates_what_it_did():
     output = command(
-        "fairseq-generate", "data", *PLUGIN, "--path", "offpolicy.pt", "--beam", 2, cwd=FIXTURE
+        "fairseq-generate", "data", *PLUGIN, "--path", "offpolicy.pt", "--beam", 2, cwd=FIXTURE, fresh=True
     ).stdout
     texts = [line.split("\t")[2] for line in output.splitlines() if line.startswith("H-")]
     assert texts == (FIXTURE / "generated.txt").read_text().splitlines()

@@ -4,20 +4,12 @@ from itertools import pairwise
 import pytest
 import torch
 from fairseq import checkpoint_utils
-from fairseq.dataclass.configs import GenerationConfig
-from hypothesis import given
-from hypothesis import strategies as st
 
-from helpers import ARCHITECTURES, PLUGIN, batch, build, command, logged
+from helpers import ARCHITECTURES, PLUGIN, batch, build, generate, logged, train
+from osct_plugin.metrics.readability import listed
 from osct_plugin.models.packing import Packing
-from osct_plugin.priors.repetition import RepeatBlocker, repeating_words
 from osct_plugin.rl.rollout import roll_out
-
-
-def generate(run, sample, models=None, **options):
-    models = models or [run.model]
-    generator = run.task.build_generator(models, GenerationConfig(**options))
-    return run.task.inference_step(generator, models, sample)
+from programs import command
 
 
 def log_probs(model, sample, row, tokens):
@@ -33,9 +25,10 @@ def test_search_scores_equal_the_teacher_forced_ones_as_images_finish(animals, a
     sample = batch(run, range(0, 100, 4))
     # A likelier end token makes the images finish at different steps.
     run.model.decoder.output.weight.data[2] *= 4
+    likelier = 0.3 if arch == "show_tell" else 1.5
     logits = run.model.decoder.policy_logits
     run.model.decoder.policy_logits = lambda *inputs: (
-        logits(*inputs) + 1.5 * (torch.arange(len(run.task.target_dictionary)) == 2)
+        logits(*inputs) + likelier * (torch.arange(len(run.task.target_dictionary)) == 2)
     )
     found = generate(run, sample, **options)
     assert len({max(len(hypothesis["tokens"]) for hypothesis in image) for image in found}) > 1
@@ -78,31 +71,38 @@ def test_no_ngram_repeats_when_blocked(animals, options):
     assert repeats(0) and not repeats(2)
 
 
-@given(st.lists(st.integers(0, 2), max_size=12), st.integers(1, 4))
-def test_repeating_words_equals_brute_force(prefix, size):
-    seen = [prefix[start : start + size] for start in range(len(prefix) - size + 1)]
-    expected = [[*prefix, word][-size:] in seen for word in range(3)]
-    assert repeating_words(torch.tensor([prefix], dtype=torch.long), size, 3).tolist() == [expected]
+def test_fairseqs_own_rules_come_before_the_prior(animals):
+    run = build(animals, "--prior", "ngram")
+    for options, length in (({"max_len_b": 2}, 3), ({"min_len": 12}, 13)):
+        found = generate(run, batch(run, range(5)), beam=3, **options)
+        assert {len(image[0]["tokens"]) for image in found} == {length}
+        assert all(image[0]["score"].isfinite() for image in found)
 
 
-def test_a_row_with_every_word_banned_is_left_alone():
-    allowed = torch.tensor([[-torch.inf] * 4 + [-1.0]])
-    assert torch.equal(RepeatBlocker(1)(torch.tensor([[2, 4, 1]]), allowed, 1, 1, 1), allowed)
-
-
-def test_generated_text_scores_what_validation_logged(animals, warm_start, tmp_path):
-    flags = [
-        "--path",
-        warm_start.checkpoint,
-        "--gen-subset",
-        "valid",
-        "--beam",
-        1,
-        "--results-path",
-        tmp_path,
-    ]
-    command("fairseq-generate", animals, *PLUGIN, *flags)
-    flags = ["--hypotheses", tmp_path / "generate-valid.txt", "--metrics", "CIDEr", "--json"]
+def test_generated_text_scores_what_validation_logged(animals, arpa, tmp_path):
+    # So brief a training leaves repeats, bad endings and new texts.
+    flags = ["--lr", "5e-3", "--max-update", 35, "--perplexity-lm", arpa, "--batch-size-valid", 7]
+    result = train(animals, tmp_path, *flags, arch="show_tell_tiny")
+    flags = ["--path", tmp_path / "checkpoint_last.pt", "--gen-subset", "valid", "--beam", 1]
+    command("fairseq-generate", animals, *PLUGIN, *flags, "--results-path", tmp_path)
+    flags = ["--hypotheses", tmp_path / "generate-valid.txt", "--perplexity-lm", arpa, "--json"]
+    flags += ["--metrics", "CIDEr,bad_endings,novelty,repeated_trigrams"]
     scores = json.loads(command("osct", "score", "--references", animals, *flags).stdout)
-    assert scores["CIDEr"] == pytest.approx(logged(warm_start, "valid")[-1]["valid_cider"], abs=0.01)
-    assert scores["CIDEr"] > 50
+    scores |= {"cider": scores["CIDEr"], "cider_stripped": scores["stripped"]["CIDEr"]}
+    for name in ("cider", "cider_stripped", "bad_endings", "novelty", "repeated_trigrams", "perplexity"):
+        assert scores[name] == pytest.approx(logged(result, "valid")[-1][f"valid_{name}"], abs=0.01)
+    assert scores["bad_endings"] > 0 and scores["cider"] > 0
+    assert f"commonest bad endings: {listed(scores['commonest_endings'])}" in result.stdout
+
+
+def test_validation_strips_bad_endings_before_it_scores_again(animals):
+    run = build(animals)
+    run.task.load_dataset("valid")
+    references = batch(run, range(25), "valid")["references"]
+
+    def measured(text):
+        tokens = run.task.target_dictionary.encode_line(text, add_if_not_exist=False).long().expand(25, 1, -1)
+        return run.task.validator.measure(tokens, run.task.dataset("valid").scorer, references)
+
+    bad, good = measured("a red cat sits , on the ."), measured("a red cat sits .")
+    assert bad["cider"] != bad["cider_stripped"] == pytest.approx(good["cider"])

@@ -1,6 +1,7 @@
 import re
 
-from helpers import ROOT, command
+from helpers import ROOT
+from programs import command
 
 LAYERS = ["register", "cli", "criterions", "tasks", "rl", "models", "priors", "metrics", "data", "compat"]
 LAYERS += ["options", "errors"]

@@ -5,7 +5,6 @@ import torch
 from fairseq.data import Dictionary
 from fairseq.models import MODEL_DATACLASS_REGISTRY, MODEL_REGISTRY
 
-import osct_plugin.register  # noqa: F401
 from helpers import ARCHITECTURES, batch, build
 from osct_plugin.errors import UserError
 from osct_plugin.models.packing import Packing

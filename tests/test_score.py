@@ -3,6 +3,7 @@ import os
 import shutil
 from pathlib import Path
 
+import kenlm
 import pytest
 from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
@@ -10,13 +11,14 @@ from pycocoevalcap.meteor.meteor import Meteor
 from pycocoevalcap.rouge.rouge import Rouge
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
-from helpers import assert_one_message, command
+from helpers import assert_one_message
 from osct_plugin.cli.main import main
 from osct_plugin.cli.score import system_names
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.data.tokeniser import model_tokens
 from osct_plugin.errors import UserError
 from osct_plugin.metrics import meteor
+from programs import command
 
 REFERENCES = {
     1: ["A man's dog runs on the beach.", "The dog isn't swimming.", "A wet, happy dog running by the sea"],
@@ -82,6 +84,31 @@ def test_the_other_scores_survive_a_missing_dead_or_hung_java(
     monkeypatch.setattr(meteor, "SECONDS_TO_START", 1)
     scores = score(CAPTIONS.items())
     assert scores["METEOR"] is None and scores["CIDEr"] > 0 and reason in caplog.text
+
+
+def test_readability_worked_out_on_paper(score, tmp_path):
+    plain = {1: "A dog in a dog in a park", 2: "Two kids play", 3: "A red bus", 4: ""}
+    ends = {1: ".", 2: " with a.", 3: " in and with a", 4: "The"}
+    flags = ["--metrics", "BLEU,CIDEr,bad_endings,repeated_trigrams"]
+    scores, expected = (
+        score([(key, plain[key] + ends[key]) for key in plain], *flags),
+        score(plain.items(), *flags),
+    )
+    assert (scores["bad_endings"], scores["commonest_endings"]) == (75, {"with a": 50, "the": 25})
+    assert scores["stripped"].items() <= expected.items() and scores["CIDEr"] != expected["CIDEr"]
+    # Of 6 + 1 + 1 trigrams, "a dog in" and "dog in a" come again.
+    assert expected["repeated_trigrams"] == 25
+
+
+def test_perplexity_is_kenlms(score, arpa):
+    found = score(
+        [(1, "A red cat is here."), (2, "A red cat is here")],
+        "--perplexity-lm",
+        str(arpa),
+        "--metrics",
+        "BLEU",
+    )
+    assert found["perplexity"] == pytest.approx(kenlm.Model(str(arpa)).perplexity("a red cat is here ."))
 
 
 def test_generated_lines_are_paired_by_row_and_the_best_of_each_counts(score, animals):

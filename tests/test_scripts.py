@@ -8,7 +8,6 @@ import sys
 import pytest
 from fairseq import options
 
-import osct_plugin.register  # noqa: F401
 from helpers import ROOT
 from osct_plugin.cli.main import build_parser
 

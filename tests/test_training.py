@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import PLUGIN, ROOT, TRAINING, assert_one_message, command, logged, train, trained
+from helpers import PLUGIN, ROOT, TRAINING, assert_one_message, logged, train, trained
+from programs import command
 
 DIAGNOSTICS = "reward baseline advantage alike entropy kl weight weight_max weight_ess length cut bad_endings"
 
@@ -154,10 +155,12 @@ class TestMistakesEndInOneMessage:
         assert_one_message(command("python", "spawn.py", cwd=tmp_path, check=False), "no DATA folder dta")
 
     def test_no_data_folder(self, tmp_path):
-        assert_one_message(train(tmp_path / "dta", tmp_path, check=False), "no DATA folder", "osct prepare")
+        assert_one_message(
+            train(tmp_path / "dta", tmp_path, check=False, fresh=True), "no DATA folder", "osct prepare"
+        )
 
     def test_no_data_folder_under_hydra(self, tmp_path):
         flags = ["--config-dir", ROOT / "configs", "--config-name", "warm_start_paper", "task.data=dta"]
         assert_one_message(
-            command("fairseq-hydra-train", *flags, cwd=tmp_path, check=False), "no DATA folder"
+            command("fairseq-hydra-train", *flags, cwd=tmp_path, check=False, fresh=True), "no DATA folder"
         )

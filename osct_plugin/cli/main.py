@@ -5,10 +5,10 @@ import logging
 from collections.abc import Sequence
 
 from osct_plugin import __version__
-from osct_plugin.cli import demo_data, prepare, score
+from osct_plugin.cli import demo_data, estimate_lm, prepare, score
 from osct_plugin.errors import UserError, report_user_errors
 
-COMMANDS = {"demo-data": demo_data, "prepare": prepare, "score": score}
+COMMANDS = {"demo-data": demo_data, "prepare": prepare, "score": score, "estimate-lm": estimate_lm}
 
 
 def build_parser() -> argparse.ArgumentParser:

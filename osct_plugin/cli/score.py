@@ -10,6 +10,7 @@ from tabulate import tabulate
 
 from osct_plugin.cli.arguments import positive
 from osct_plugin.data.hypotheses import HypothesisFile
+from osct_plugin.metrics import readability
 from osct_plugin.metrics.scores import BLEU, METRICS, Scores, score
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--split", metavar="S", help="train, valid or test (default for DATA: the one generated, or test)")
     add("--metrics", type=_metrics, default=METRICS, metavar="M,M", help=f"among {', '.join(METRICS)}")
+    add("--perplexity-lm", type=Path, metavar="FILE", help="a KenLM model, for the texts' perplexity")
     add("--json", action="store_true", help="print JSON, keyed by system if there are several")
     add("--out", type=Path, metavar="FILE", help="write that JSON to a file too")
     add("--examples", type=positive, metavar="N", help="print the texts of N images above the table")
@@ -35,7 +37,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from osct_plugin.data.references import read_references
+    from osct_plugin.metrics.language_model import LanguageModel
 
+    model = args.perplexity_lm and LanguageModel(args.perplexity_lm)
     paths = list(dict.fromkeys(args.hypotheses))
     files = [HypothesisFile(path) for path in paths]
     references = read_references(args.references, args.split, files)
@@ -49,14 +53,14 @@ def run(args: Namespace) -> None:
         if len(captions) < images:
             logger.warning("%s covers %d of %d images. Only those are scored.", name, len(captions), images)
         logger.info("Scoring %s", name)
-        results[name] = score(captions, references.by_image, references.training_texts, args.metrics)
+        results[name] = score(captions, references.by_image, references.training_texts, args.metrics, model)
 
     as_json = json.dumps(results if len(results) > 1 else next(iter(results.values())), indent=2)
     if args.json:
         print(as_json)
     else:
         _print_examples(systems, references.by_image, args.examples or 0)
-        _print_table(results, args.metrics)
+        _print_table(results, [*args.metrics, *(["perplexity"] if model else [])])
     if args.out:
         args.out.write_text(as_json + "\n", "utf-8")
 
@@ -85,7 +89,14 @@ def _print_examples(systems: dict[str, dict[str, str]], references: dict[str, li
 
 
 def _print_table(results: dict[str, Scores], metrics: list[str]) -> None:
-    rows = [[name, *(scores[metric] for metric in metrics)] for name, scores in results.items()]
+    rows = []
+    for name, scores in results.items():
+        rows.append([name, *(scores[metric] for metric in metrics)])
+        if scores["bad_endings"] and any(scores["stripped"].values()):
+            rows.append([f"{name}, stripped", *(scores["stripped"].get(metric) for metric in metrics)])
     print(tabulate(rows, ["system", *metrics], floatfmt=".1f", missingval="-", disable_numparse=[0]))
+    for name, scores in results.items():
+        if scores["bad_endings"]:
+            print(f"commonest bad endings of {name}: {readability.listed(scores['commonest_endings'])}")
     for signature in dict.fromkeys(scores["signature"] for scores in results.values()):
         print(f"signature: {signature}")

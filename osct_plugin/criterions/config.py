@@ -5,13 +5,14 @@ from typing import Any, Optional
 
 from fairseq.dataclass import ChoiceEnum, FairseqDataclass
 
-from osct_plugin.errors import UserError
+from osct_plugin.errors import require
 from osct_plugin.metrics.ngram_scores import EVALUATION_SIGMA
 from osct_plugin.options import option
 from osct_plugin.rl.estimators import Weighting
 
 BASELINES: Any = ChoiceEnum(["leave_one_out", "target_greedy", "behaviour_greedy"])
 KEPT_SAMPLES: Any = ChoiceEnum(["all", "best"])
+GRADIENTS: Any = ChoiceEnum(["masked", "unmasked"])
 BEHAVIOUR_MODES: Any = ChoiceEnum(["tracking", "frozen"])
 RATIOS: Any = ChoiceEnum(["is", "ris"])
 TRUNCATIONS: Any = ChoiceEnum(["none", "floor", "cap"])
@@ -32,6 +33,9 @@ class SelfCriticalConfig(FairseqDataclass):
     )
     policy_temperature: float = option(
         0.5, "divides both policies' logits in RL; below 1, samples lie nearer the greedy text"
+    )
+    prior_gradient: GRADIENTS = option(
+        "masked", "under a prior, take the gradient through the masked softmax or through the model's own"
     )
     reward_sigma: float = option(EVALUATION_SIGMA, "sigma: the width of CIDEr-D's length penalty, in words")
     reward_bleu_weight: float = option(0.0, "add this much sentence BLEU-4 to the reward")
@@ -59,29 +63,27 @@ class OffPolicyConfig(SelfCriticalConfig):
 
 
 def check_options(cfg: SelfCriticalConfig) -> None:
-    _require(cfg.samples >= 1, "--samples must be at least 1.")
-    _require(
+    require(cfg.samples >= 1, "--samples must be at least 1.")
+    require(
         cfg.samples >= 2 or cfg.baseline != "leave_one_out",
         "--baseline leave_one_out needs at least 2 --samples. With one, use --baseline target_greedy.",
     )
-    _require(0 <= cfg.rl_weight <= 1, "--rl-weight must be from 0 to 1.")
-    _require(cfg.policy_temperature > 0, "--policy-temperature must be above 0.")
-    _require(cfg.reward_sigma > 0, "--reward-sigma must be above 0.")
-    _require(cfg.reward_bleu_weight >= 0, "--reward-bleu-weight must not be negative.")
+    require(0 <= cfg.rl_weight <= 1, "--rl-weight must be from 0 to 1.")
+    require(cfg.policy_temperature > 0, "--policy-temperature must be above 0.")
+    require(cfg.reward_sigma > 0, "--reward-sigma must be above 0.")
+    require(cfg.reward_bleu_weight >= 0, "--reward-bleu-weight must not be negative.")
 
 
 def check_off_policy_options(cfg: OffPolicyConfig) -> None:
-    _require(
+    require(
         bool(cfg.behaviour_path),
         "offpolicy_scst needs --behaviour-path, the checkpoint of the model that draws the samples. "
         "Train one with --arch gru_captioner, or use --criterion scst.",
     )
-    _require(
-        cfg.tracking_lr_scale > 0, "--tracking-lr-scale must be above 0. Or use --behaviour-mode frozen."
-    )
-    _require(0 <= cfg.ris_lambda < 1, "--ris-lambda must be at least 0 and below 1.")
-    _require(cfg.truncate_at > 0, "--truncate-at must be above 0.")
-    _require(cfg.kl_weight >= 0, "--kl-weight must not be negative.")
+    require(cfg.tracking_lr_scale > 0, "--tracking-lr-scale must be above 0. Or use --behaviour-mode frozen.")
+    require(0 <= cfg.ris_lambda < 1, "--ris-lambda must be at least 0 and below 1.")
+    require(cfg.truncate_at > 0, "--truncate-at must be above 0.")
+    require(cfg.kl_weight >= 0, "--kl-weight must not be negative.")
 
 
 def weighting_of(cfg: OffPolicyConfig) -> Weighting:
@@ -91,8 +93,3 @@ def weighting_of(cfg: OffPolicyConfig) -> Weighting:
         cap=cfg.truncate_at if cfg.truncation == "cap" else None,
         whole_sequence=cfg.weight_scope == "sequence",
     )
-
-
-def _require(holds: bool, message: str) -> None:
-    if not holds:
-        raise UserError(message)

@@ -3,6 +3,7 @@
 import logging
 import math
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ Log = dict[str, Any]
 @register_criterion("scst", dataclass=SelfCriticalConfig)
 class SelfCritical(FairseqCriterion):
     off_policy = False
+    default_prior = "none"
 
     def __init__(self, cfg: SelfCriticalConfig, task: CaptioningTask) -> None:
         super().__init__(task)
@@ -48,7 +50,19 @@ class SelfCritical(FairseqCriterion):
         self.sample_target, self.sample_behaviour = (
             Sampler(not cfg.eager_rollout, cfg.policy_temperature) for _ in range(2)
         )
-        task.reward_end_token = not cfg.reward_without_end_token
+        task.reward_end_token, task.default_prior = not cfg.reward_without_end_token, self.default_prior
+        self.constraints = task.constraints
+        sampling, evaluation = self.constraints.sampling, self.constraints.evaluation
+        if (
+            cfg.prior_gradient == "masked"
+            and sampling
+            and sampling.prior
+            and not (evaluation and evaluation.prior)
+        ):
+            logger.warning(
+                "The masked gradient never teaches the model to avoid banned words, yet evaluation is "
+                "without the prior. Add evaluation to --prior-in, or use --prior-gradient unmasked."
+            )
 
         if task.start is None:
             logger.warning(
@@ -120,25 +134,35 @@ class SelfCritical(FairseqCriterion):
             best = rewards.argmax(dim=1, keepdim=True)
             tokens, advantage = tokens.take_along_dim(best.unsqueeze(2), dim=1), advantage.gather(1, best)
 
-        # Rescore, in one teacher-forced pass for each policy.
+        # Rescore, in one teacher-forced pass for each policy, under the mask of the sampling.
         live = tokens != self.padding_idx
         packing = Packing.of(live)
-        log_target = target.log_policy(tokens, context, packing, temperature)
+        prior = None
+        if constraint := self.constraints.sampling:
+            allowed = constraint.allowed_along(tokens.flatten(0, 1), packing.index)
+            prior = allowed.bias
+            sums |= allowed.sums(packing.pack(live)) if constraint.prior else {}
+        if prior is not None and self.cfg.prior_gradient == "unmasked":
+            log_trained = target.log_policy(tokens, context, packing, temperature)
+            log_target = log_trained.detach().add(prior, alpha=1 / temperature).log_softmax(dim=1)
+        else:
+            log_trained = log_target = target.log_policy(tokens, context, packing, temperature, prior)
         log_behaviour = (
-            behaviour.model.log_policy(tokens, behaviour_context, packing, temperature)
+            behaviour.model.log_policy(tokens, behaviour_context, packing, temperature, prior)
             if behaviour
             else log_target
         )
         drawn = packing.pack(tokens).unsqueeze(1)
-        log_pi, log_b = (
-            packing.unpack(log.gather(1, drawn).squeeze(1)) for log in (log_target, log_behaviour)
+        log_pi, log_b, log_trained = (
+            packing.unpack(log.gather(1, drawn).squeeze(1))
+            for log in (log_target, log_behaviour, log_trained)
         )
 
         # Weight
         weight = self.weighting(log_pi, log_b, live)
 
         # Loss
-        loss = policy_gradient_loss(log_pi, log_b, advantage, weight, self.kl_weight)
+        loss = policy_gradient_loss(log_pi, log_b, advantage, weight, self.kl_weight, log_trained)
         pi, live = log_target.detach().exp(), packing.pack(live)
         if behaviour and behaviour.tracks:
             behaviour.imitate(pi, log_behaviour, live)
@@ -146,16 +170,16 @@ class SelfCritical(FairseqCriterion):
 
     def draw(self, target: Captioner, context: Tensors, behaviour_context: Tensors) -> Tensor:
         """Tokens (images, samples, length), with one more text an image for a greedy baseline."""
-        count, baseline = self.cfg.samples, self.cfg.baseline
-        if self.behaviour is None:
-            return self.sample_target(target.decoder, context, count, greedy=baseline == "target_greedy")
-        decoder = self.behaviour.model.decoder
-        tokens = self.sample_behaviour(
-            decoder, behaviour_context, count, greedy=baseline == "behaviour_greedy"
-        )
-        if baseline != "target_greedy":
-            return tokens
-        texts = tokens, self.sample_target(target.decoder, context, 0, greedy=True)
+        count, sampling, for_baseline = self.cfg.samples, self.constraints.sampling, self.constraints.baseline
+        draw = draw_target = partial(self.sample_target, target.decoder, context)
+        if self.behaviour:
+            draw = partial(self.sample_behaviour, self.behaviour.model.decoder, behaviour_context)
+        if self.cfg.baseline == "leave_one_out":
+            return draw(count, False, sampling)
+        draw_greedy = draw_target if self.cfg.baseline == "target_greedy" else draw
+        if draw_greedy is draw and for_baseline is sampling:
+            return draw(count, True, sampling)
+        texts = draw(count, False, sampling), draw_greedy(0, True, for_baseline)
         length = max(part.size(2) for part in texts)
         padded = [functional.pad(part, (0, length - part.size(2)), value=self.padding_idx) for part in texts]
         return torch.cat(padded, dim=1)
@@ -169,7 +193,7 @@ class SelfCritical(FairseqCriterion):
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
-        sums = _summed(logging_outputs)
+        sums = diagnostics.summed(logging_outputs)
         if not sums["nsentences"]:
             return
         metrics.log_scalar("loss", sums["loss"] / sums["nsentences"], sums["nsentences"], round=4)
@@ -183,13 +207,8 @@ class SelfCritical(FairseqCriterion):
 
     def watch(self, logging_outputs: list[Log]) -> None:
         """Warn if the update's figures look wrong. fairseq calls `reduce_metrics` without an instance."""
-        self.monitor.observe(_summed(logging_outputs))
+        self.monitor.observe(diagnostics.summed(logging_outputs))
 
     @staticmethod
     def logging_outputs_can_be_summed() -> bool:
         return True
-
-
-def _summed(logs: list[Log]) -> dict[str, float]:
-    """Plain floats: a tensor or a NumPy scalar among fairseq's meters would go into the checkpoint."""
-    return {name: float(sum(log[name] for log in logs)) for name in logs[0]}

@@ -1,7 +1,9 @@
-"""Text and JSON from the files that users bring."""
+"""Text and JSON from the files that users bring, and writing a file whole."""
 
 import io
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,18 @@ def read_text(path: Path) -> str:
     if match is None:
         raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     return str(match)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write, which becomes `path` once it is whole."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:

@@ -40,6 +40,13 @@ class TokenScorer:
         order = counted.byte().argsort(dim=2, descending=True, stable=True)
         return tokens.masked_fill(~counted, NO_WORD).gather(2, order)
 
+    @staticmethod
+    def cut(words: Tensor, lengths: Tensor) -> Tensor:
+        """Keep the first `lengths` (images, samples) of `words`."""
+        return words.masked_fill(
+            torch.arange(words.size(2), device=words.device) >= lengths.unsqueeze(2), NO_WORD
+        )
+
     def ends_badly(self, tokens: Tensor) -> Tensor:
         """Whether the last word of each text (images, samples, length) is one like "with" or "a"."""
         counted = self._words_among(tokens)

@@ -16,13 +16,12 @@ from fairseq.models import (
 from torch import Tensor, nn
 from torch.nn import functional
 
+from osct_plugin.models.layers import mean_of_present, region_projection
 from osct_plugin.models.packing import Packing
+from osct_plugin.priors.base import BANNED_LOGIT, unwritten
 
 Tensors = dict[str, Tensor]
 """Named tensors that each have the images on their first axis."""
-
-BANNED_LOGIT = -1e4
-"""Gives a probability of exactly 0, yet is finite in float16, so that 0 * log 0 is never NaN."""
 
 
 class RegionEncoder(FairseqEncoder):
@@ -48,6 +47,18 @@ class RegionEncoder(FairseqEncoder):
         return {**encoder_out, "owners": owners}
 
 
+class PoolingEncoder(RegionEncoder):
+    """The projected regions, and their mean."""
+
+    def __init__(self, feature_width: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.project = region_projection(feature_width, width, dropout)
+
+    def encode(self, features: Tensor, present: Tensor, reference: Tensor) -> Tensors:
+        regions = self.project(features)
+        return {"regions": regions, "present": present, "pooled": mean_of_present(regions, present)}
+
+
 class CaptionDecoder(FairseqIncrementalDecoder):
     """A subclass writes `context`, `teacher_forced`, `start` and `step`.
 
@@ -61,7 +72,7 @@ class CaptionDecoder(FairseqIncrementalDecoder):
         self.max_length = max_length
         self.output = output
         banned = torch.zeros(len(dictionary))
-        banned[[dictionary.bos(), dictionary.pad(), dictionary.unk()]] = BANNED_LOGIT
+        banned[unwritten(dictionary)] = BANNED_LOGIT
         self.register_buffer("banned", banned, persistent=False)
 
     def context(self, encoded: Tensors) -> Tensors:
@@ -82,11 +93,15 @@ class CaptionDecoder(FairseqIncrementalDecoder):
         """Map previous words (images, samples, 1) to hidden vectors (cells, width), and update `state`."""
         raise NotImplementedError
 
-    def policy_logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
-        """Logits in float32 over what may be written: every token but start, padding and unknown."""
+    def policy_logits(self, hidden: Tensor, temperature: float = 1.0, prior: Tensor | None = None) -> Tensor:
+        """Logits in float32 over what may be written: every token but start, padding and unknown.
+
+        `prior` is a constraint's bias (cells, words).
+        """
         bias = self.banned if self.output.bias is None else self.output.bias / temperature + self.banned
         weight = self.output.weight
-        return functional.linear(hidden.to(weight.dtype) / temperature, weight, bias).float()
+        logits = functional.linear(hidden.to(weight.dtype) / temperature, weight, bias).float()
+        return logits if prior is None else logits.add_(prior, alpha=1 / temperature)
 
     def previous_words(self, words: Tensor) -> Tensor:
         """Shift words right along the last axis. As in fairseq, a text starts from the end token."""
@@ -145,11 +160,16 @@ class Captioner(FairseqEncoderDecoderModel):
         return self.decoder.context(self.encoder.forward_torchscript(net_input))
 
     def log_policy(
-        self, words: Tensor, context: Tensors, packing: Packing, temperature: float = 1.0
+        self,
+        words: Tensor,
+        context: Tensors,
+        packing: Packing,
+        temperature: float = 1.0,
+        prior: Tensor | None = None,
     ) -> Tensor:
         """Rescore (images, samples, length): the log-distribution (cells, words) that each word faced."""
         hidden = self.decoder.teacher_forced(self.decoder.previous_words(words), context, packing)
-        return self.decoder.policy_logits(hidden, temperature).log_softmax(dim=-1)
+        return self.decoder.policy_logits(hidden, temperature, prior).log_softmax(dim=-1)
 
     @contextmanager
     def without_dropout(self) -> Iterator[None]:

@@ -1,17 +1,16 @@
 """The image-guided language auto-encoder: the behaviour policy of Yan et al., equation 10."""
 
 import logging
-import math
 from typing import Any
 
 import torch
 from fairseq.data import Dictionary
 from torch import Tensor, nn
 
-from osct_plugin.models.base import CaptionDecoder, Captioner, RegionEncoder, Tensors, register_sizes
+from osct_plugin.models.base import Captioner, RegionEncoder, Tensors, register_sizes
 from osct_plugin.models.layers import linear, region_projection, word_embedding
 from osct_plugin.models.packing import Packing
-from osct_plugin.models.recurrent import RECURRENT_SIZES, RecurrentConfig
+from osct_plugin.models.recurrent import RECURRENT_SIZES, AdditiveAttention, RecurrentConfig, SteppingDecoder
 
 logger = logging.getLogger(__name__)
 
@@ -32,28 +31,20 @@ class ReferenceEncoder(RegionEncoder):
         return {"regions": self.project(features), "present": present, "text": text}
 
 
-class AttendingGruDecoder(CaptionDecoder):
+class AttendingGruDecoder(SteppingDecoder):
     """Scores each region from itself, the encoded text and the last state, then reads it with the word."""
 
     def __init__(self, cfg: RecurrentConfig, dictionary: Dictionary, max_length: int) -> None:
         super().__init__(dictionary, max_length, linear(cfg.width, len(dictionary)))
         self.embed = word_embedding(len(dictionary), cfg.width)
-        self.from_region, self.from_text, self.from_state = (linear(cfg.width, cfg.width) for _ in range(3))
-        self.score = linear(cfg.width, 1, bias=False)
+        self.from_text = linear(cfg.width, cfg.width)
+        self.attention = AdditiveAttention(cfg.width)
         self.cell = nn.GRUCell(2 * cfg.width, cfg.width)
         self.dropout = nn.Dropout(cfg.dropout)
 
     def context(self, encoded: Tensors) -> Tensors:
-        keys = self.from_region(encoded["regions"]) + self.from_text(encoded["text"]).unsqueeze(1)
+        keys = self.attention.from_region(encoded["regions"]) + self.from_text(encoded["text"]).unsqueeze(1)
         return {"keys": keys} | {name: encoded[name] for name in ("regions", "present", "text")}
-
-    def teacher_forced(self, previous: Tensor, context: Tensors, packing: Packing) -> Tensor:
-        state = self.start(context, previous.size(1))
-        steps = [
-            self.step(words, position, context, state, Packing(words.shape))
-            for position, words in enumerate(previous.split(1, dim=2))
-        ]
-        return packing.pack(torch.stack(steps, dim=1).unflatten(0, previous.shape[:2]))
 
     def start(self, context: Tensors, samples: int) -> Tensors:
         return {"hidden": context["text"][:, None, None].repeat(1, samples, 1, 1)}
@@ -62,11 +53,8 @@ class AttendingGruDecoder(CaptionDecoder):
         self, previous: Tensor, position: int, context: Tensors, state: Tensors, live: Packing
     ) -> Tensor:
         hidden = live.pack(state["hidden"])
-        pairs = context["keys"].unsqueeze(1) + live.unpack(self.from_state(hidden))
-        scores = self.score(pairs.tanh()).squeeze(3).masked_fill(~context["present"].unsqueeze(1), -math.inf)
-        seen = (scores.softmax(dim=2) @ context["regions"]).unsqueeze(2)
         words = self.dropout(self.embed(live.pack(previous)))
-        hidden = self.cell(torch.cat([words, live.pack(seen)], dim=1), hidden)
+        hidden = self.cell(torch.cat([words, self.attention(hidden, context, live)], dim=1), hidden)
         state["hidden"] = live.unpack(hidden)
         return self.dropout(hidden)
 

@@ -6,20 +6,10 @@ import torch
 from fairseq.data import Dictionary
 from torch import Tensor, nn
 
-from osct_plugin.models.base import CaptionDecoder, Captioner, RegionEncoder, Tensors, register_sizes
-from osct_plugin.models.layers import attend, linear, mean_of_present, region_projection, word_embedding
+from osct_plugin.models.base import CaptionDecoder, Captioner, PoolingEncoder, Tensors, register_sizes
+from osct_plugin.models.layers import attend_to_regions, linear, word_embedding
 from osct_plugin.models.packing import Packing
 from osct_plugin.models.recurrent import RECURRENT_SIZES, RecurrentConfig
-
-
-class PoolingEncoder(RegionEncoder):
-    def __init__(self, cfg: RecurrentConfig, feature_width: int) -> None:
-        super().__init__()
-        self.project = region_projection(feature_width, cfg.width, cfg.dropout)
-
-    def encode(self, features: Tensor, present: Tensor, reference: Tensor) -> Tensors:
-        regions = self.project(features)
-        return {"regions": regions, "present": present, "pooled": mean_of_present(regions, present)}
 
 
 class GruDecoder(CaptionDecoder):
@@ -58,15 +48,14 @@ class GruDecoder(CaptionDecoder):
 
     def _read_out(self, states: Tensor, context: Tensors, packing: Packing) -> Tensor:
         """Let states (images, samples, length, width) query the regions."""
-        keys, values = context["keys"].unsqueeze(1), context["values"].unsqueeze(1)
-        seen = attend(states.flatten(1, 2), keys, values, context["present"]).reshape(states.shape)
+        seen = attend_to_regions(states, context["keys"], context["values"], context["present"])
         return self.dropout(self.combine(packing.pack(torch.cat([states, seen], dim=3))).tanh())
 
 
 class GruCaptioner(Captioner):
     @classmethod
     def build_model(cls, cfg: RecurrentConfig, task: Any) -> "GruCaptioner":
-        encoder = PoolingEncoder(cfg, task.feature_width)
+        encoder = PoolingEncoder(task.feature_width, cfg.width, cfg.dropout)
         return cls(encoder, GruDecoder(cfg, task.target_dictionary, task.max_length))
 
 

@@ -21,6 +21,13 @@ def attend(
     return mixed.transpose(1, 2).flatten(2)
 
 
+def attend_to_regions(queries: Tensor, keys: Tensor, values: Tensor, present: Tensor) -> Tensor:
+    """One head's attention from (images, samples, length, width) to (images, regions, width)."""
+    return attend(queries.flatten(1, 2), keys.unsqueeze(1), values.unsqueeze(1), present).reshape(
+        queries.shape
+    )
+
+
 def split_heads(vectors: Tensor, heads: int) -> Tensor:
     """(..., length, width) to (..., heads, length, width / heads)."""
     return vectors.unflatten(-1, (heads, -1)).transpose(-3, -2)

@@ -1,32 +1,24 @@
-"""`--no-repeat-ngram-size`. fairseq's own blocker blocks nothing without its CUDA extension."""
+"""A ban or a penalty on words that would repeat an n-gram."""
 
-import math
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from osct_plugin.priors.base import BANNED_LOGIT
 
 
-def repeating_words(prefixes: Tensor, size: int, vocabulary_size: int) -> Tensor:
-    """For prefixes (rows, length), mark the words (rows, vocabulary) that would repeat an n-gram."""
-    repeats = prefixes.new_zeros(len(prefixes), vocabulary_size, dtype=torch.int32)
-    length = prefixes.size(1)
-    if length >= size:
-        ngrams = prefixes.unfold(1, size, 1)
-        same_start = (ngrams[..., :-1] == prefixes[:, None, length - size + 1 :]).all(dim=2)
-        repeats.scatter_add_(1, ngrams[..., -1], same_start.int())
-    return repeats > 0
+@dataclass(frozen=True)
+class Repetition:
+    size: int = 3
+    penalty: float = -BANNED_LOGIT
+    """Taken from a word's logit for each earlier occurrence of its n-gram. The default is a ban."""
 
-
-class RepeatBlocker(nn.Module):
-    """The `repeat_ngram_blocker` of fairseq's generator."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.size = size
-
-    def forward(self, tokens: Tensor, log_probs: Tensor, images: int, beams: int, step: int) -> Tensor:
-        # The buffer starts with the end token, which therefore is never banned and always offers a way out.
-        banned = repeating_words(tokens[:, 1 : step + 1], self.size, log_probs.size(1))
-        blocked = log_probs.masked_fill(banned, -math.inf)
-        # Only --min-len can close that way. A repeat is then better than no word.
-        return torch.where(blocked.isfinite().any(dim=1, keepdim=True), blocked, log_probs)
+    def add_to(self, bias: Tensor, prefixes: Tensor, end: int) -> None:
+        """Lower `bias` (rows, vocabulary) for prefixes (rows, length). The end token is never touched."""
+        length = prefixes.size(1)
+        if length > self.size:
+            ngrams = prefixes.unfold(1, self.size, 1)
+            same_start = (ngrams[..., :-1] == prefixes[:, None, length - self.size + 1 :]).all(dim=2)
+            repeats = same_start & (ngrams != end).all(dim=2)
+            bias.scatter_add_(1, ngrams[..., -1], torch.where(repeats, -self.penalty, 0.0))

@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,8 @@ _COUNTED_OVER = {
     "cut": "samples",
     "bad_endings": "samples",
 }
-_IN_PERCENT = ("alike", "weight_ess", "cut", "bad_endings")
+_PRIOR_COUNTED_OVER = dict.fromkeys(("allowed_words", "backed_off", "fallbacks"), "constrained")
+_IN_PERCENT = ("alike", "weight_ess", "cut", "bad_endings", "backed_off", "fallbacks")
 
 
 def sample_sums(
@@ -69,11 +71,26 @@ def policy_sums(
     }
 
 
+def summed(logs: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """The sum of each scalar, as a plain float: anything else among fairseq's meters spoils checkpoints."""
+    sums = {name: sum(log[name] for log in logs) for name in logs[0]}
+    return {name: float(value) for name, value in sums.items() if not getattr(value, "ndim", 0)}
+
+
 def figures(sums: Mapping[str, float]) -> dict[str, tuple[float, float]]:
     """Each figure, with the count that it is a mean over."""
+    return _means(sums, _COUNTED_OVER) | prior_figures(sums)
+
+
+def prior_figures(sums: Mapping[str, float]) -> dict[str, tuple[float, float]]:
+    """The figures of `Allowed.sums`, if there was a prior."""
+    return _means(sums, _PRIOR_COUNTED_OVER) if sums.get("constrained") else {}
+
+
+def _means(sums: Mapping[str, float], counted_over: Mapping[str, str]) -> dict[str, tuple[float, float]]:
     return {
         name: ((100 if name in _IN_PERCENT else 1) * sums[name] / sums[over], sums[over])
-        for name, over in _COUNTED_OVER.items()
+        for name, over in counted_over.items()
     }
 
 

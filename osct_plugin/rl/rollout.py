@@ -4,17 +4,26 @@ import copy
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 
 from osct_plugin.models.base import CaptionDecoder, Tensors
 from osct_plugin.models.packing import Packing
+from osct_plugin.priors.constraint import Constraint
 
 
 @torch.no_grad()
+@parametrize.cached()
 def roll_out(
-    decoder: CaptionDecoder, context: Tensors, sampled: int, greedy: bool, temperature: float = 1.0
+    decoder: CaptionDecoder,
+    context: Tensors,
+    sampled: int,
+    greedy: bool,
+    temperature: float = 1.0,
+    constraint: Constraint | None = None,
 ) -> Tensor:
     """Draw `sampled` texts for each image and then, if `greedy`, its greedy text, all in one batch.
 
@@ -31,10 +40,13 @@ def roll_out(
     )
     unfinished = torch.ones_like(previous, dtype=torch.bool)
     state = decoder.start(context, sampled + greedy)
-    steps = []
+    texts = previous
+    memory: dict[str, Any] = {}
     for position in range(decoder.max_length):
         live = Packing.of(unfinished)
-        logits = decoder.policy_logits(decoder.step(previous, position, context, state, live), temperature)
+        prior = constraint.allowed(live.pack(texts.unsqueeze(2)), memory).bias if constraint else None
+        hidden = decoder.step(previous, position, context, state, live)
+        logits = decoder.policy_logits(hidden, temperature, prior)
         if greedy and position == 0:
             # fairseq-generate never writes an empty text, and validation must agree with it.
             logits[:, end].masked_fill_(live.pack(is_greedy), -math.inf)
@@ -42,13 +54,13 @@ def roll_out(
             noise = _gumbel_noise(logits)
             logits += noise.masked_fill_(live.pack(is_greedy).unsqueeze(1), 0) if greedy else noise
         previous = live.unpack(logits.max(dim=1).indices).masked_fill(~unfinished, pad)
-        steps.append(previous)
+        texts = torch.cat([texts, previous], dim=2)
         unfinished = unfinished & (previous != end)
         if unfinished.is_cpu and not unfinished.any():
             break
     # Older versions of torch would reuse the weights that autocast cast here, without their gradients.
     torch.clear_autocast_cache()
-    return torch.cat(steps, dim=2)
+    return texts[:, :, 1:].contiguous()
 
 
 def _gumbel_noise(logits: Tensor) -> Tensor:
@@ -68,17 +80,26 @@ class Sampler:
         self._graphs: dict[tuple[object, ...], _Graph] = {}
 
     @torch.no_grad()
-    def __call__(self, decoder: CaptionDecoder, context: Tensors, sampled: int, greedy: bool) -> Tensor:
-        draw = partial(roll_out, sampled=sampled, greedy=greedy, temperature=self.temperature)
+    def __call__(
+        self,
+        decoder: CaptionDecoder,
+        context: Tensors,
+        sampled: int,
+        greedy: bool,
+        constraint: Constraint | None = None,
+    ) -> Tensor:
+        draw = partial(
+            roll_out, sampled=sampled, greedy=greedy, temperature=self.temperature, constraint=constraint
+        )
         on_gpu = decoder.banned.is_cuda
         if not (self.use_graphs and on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)):
             return draw(decoder, context)
         twin = self.bfloat16_twin(decoder)
         context = in_bfloat16(context)
-        key = (sampled, greedy, *(part.shape for part in context.values()))
+        key = (sampled, greedy, constraint, *(part.shape for part in context.values()))
         with torch.autocast("cuda", enabled=False):
             if key not in self._graphs:
-                if len(self._graphs) == self.MOST_GRAPHS:
+                if len(self._graphs) == self.MOST_GRAPHS or (constraint and not constraint.capturable):
                     return draw(twin, context)
                 self._graphs[key] = _Graph(partial(draw, twin), context)
             return self._graphs[key].replay(context)

@@ -2,40 +2,45 @@
 
 import logging
 from argparse import ArgumentParser
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Optional
 
 import torch
-from fairseq import metrics, utils
+from fairseq import utils
 from fairseq.data import Dictionary
-from fairseq.dataclass import FairseqDataclass
 from fairseq.optim.amp_optimizer import AMPOptimizer
 from fairseq.tasks import FairseqTask, register_task
 from omegaconf import MISSING, OmegaConf
 from torch import Tensor, distributed
 
 from osct_plugin.data.features import FeatureFile
-from osct_plugin.data.folder import DICTIONARY, FEATURES, DataFolder
+from osct_plugin.data.folder import FEATURES, DataFolder
 from osct_plugin.data.tokeniser import model_tokens
 from osct_plugin.errors import UserError
+from osct_plugin.metrics.language_model import LanguageModel
 from osct_plugin.metrics.token_scorer import TokenScorer
 from osct_plugin.models.base import Captioner
+from osct_plugin.models.packing import Packing
 from osct_plugin.options import option
-from osct_plugin.priors.repetition import RepeatBlocker
 from osct_plugin.rl.behaviour import BehaviourPolicy
 from osct_plugin.rl.rollout import roll_out
-from osct_plugin.tasks import checkpoints
-from osct_plugin.tasks.dataset import CaptionDataset
+from osct_plugin.tasks import checkpoints, generation
+from osct_plugin.tasks.dataset import CaptionDataset, load_dictionary
 from osct_plugin.tasks.flags import check_training_flags
+from osct_plugin.tasks.prior_options import Constraints, PriorConfig
+from osct_plugin.tasks.validation import Validator
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class CaptioningConfig(FairseqDataclass):
+class CaptioningConfig(PriorConfig):
     data: str = option(MISSING, "a DATA folder from `osct prepare`")
     bfloat16: bool = option(False, "train under bfloat16 autocast (fairseq's own --bf16 is for TPUs)")
+    perplexity_lm: Optional[str] = option(None, "a KenLM model, for the perplexity of validation's texts")
 
 
 @register_task("captioning", dataclass=CaptioningConfig)
@@ -50,17 +55,18 @@ class CaptioningTask(FairseqTask):
     def __init__(self, cfg: CaptioningConfig) -> None:
         super().__init__(cfg)
         self.folder = DataFolder(Path(cfg.data))
-        with self.folder.reading(DICTIONARY) as path:
-            self._dictionary = Dictionary.load(str(path))
+        self._dictionary = load_dictionary(self.folder)
         self.features = FeatureFile(self.folder.path / FEATURES)
         self.feature_width, self.max_length = self.features.width, self.folder.manifest.max_length
         self.data_description = checkpoints.describe_data(self.folder.manifest, self._dictionary)
 
         self.start: dict[str, Any] | None = None
         """The `task_state` of the checkpoint that training starts from."""
+        self._carried: dict[str, Any] | None = None
         self.resumes = self._reads_reference = False
         self.validation_cider: float | None = None
-        # An RL criterion sets these two.
+        # An RL criterion sets these three.
+        self.default_prior = "none"
         self.reward_end_token: bool | None = None
         self.behaviour: BehaviourPolicy | None = None
 
@@ -68,8 +74,23 @@ class CaptioningTask(FairseqTask):
         root: Any = cfg._get_root() if OmegaConf.is_config(cfg) else {}
         self.run_cfg: Any = root if "common_eval" in root else None
         if self.run_cfg is not None and self.run_cfg.common_eval.path:
-            for path in utils.split_paths(self.run_cfg.common_eval.path):
-                checkpoints.open_checkpoint(path, "--path", self.data_description)
+            paths = utils.split_paths(self.run_cfg.common_eval.path)
+            opened = [checkpoints.open_checkpoint(path, "--path", self.data_description) for path in paths]
+            self._carried = checkpoints.shared_prior([found["task_state"] for found in opened], cfg.prior)
+
+    @cached_property
+    def constraints(self) -> Constraints:
+        return Constraints(
+            self.cfg, self._dictionary, self._training_texts, self._carried, self.default_prior
+        )
+
+    @cached_property
+    def validator(self) -> Validator:
+        model = LanguageModel(Path(self.cfg.perplexity_lm)) if self.cfg.perplexity_lm else None
+        return Validator(self._dictionary, self._training_texts(), model)
+
+    def _training_texts(self) -> Iterator[list[str]]:
+        return (model_tokens(text) for image in self.folder.images("train") for text in image.references)
 
     @property
     def source_dictionary(self) -> None:
@@ -122,6 +143,8 @@ class CaptioningTask(FairseqTask):
                 "gru_autoencoder reads the reference, so it cannot be the target of RL. "
                 "Give its checkpoint to --behaviour-path, and train another --arch."
             )
+        # A mistake in their flags must show now, not at the first validation.
+        _ = self.constraints, self.validator
         return criterion
 
     def _check_training(self, cfg: Any) -> None:
@@ -132,10 +155,11 @@ class CaptioningTask(FairseqTask):
         checkpoint, self.resumes = checkpoints.starting_checkpoint(cfg.checkpoint, self.data_description)
         if checkpoint is not None:
             checkpoints.check_fits_run(checkpoint, cfg, self.resumes)
-            self.start = checkpoint["task_state"]
+            self.start, self._carried = checkpoint["task_state"], checkpoint["task_state"].get("prior")
 
     def state_dict(self) -> dict[str, Any]:
         state = {**self.data_description, "validation_cider": self.validation_cider}
+        state["prior"] = self.constraints.to_carry()
         if self.behaviour and self.behaviour.tracks:
             state["tracking_policy"] = self.behaviour.state_dict()
         return state
@@ -175,26 +199,35 @@ class CaptioningTask(FairseqTask):
         self, sample: dict[str, Any], model: Any, criterion: Any
     ) -> tuple[Tensor, Any, dict[str, Any]]:
         loss, sample_size, log = super().valid_step(sample, model, criterion)
-        scorer = self.datasets[sample["split"]].scorer
+        constraint = self.constraints.evaluation
         with torch.no_grad():
-            tokens = roll_out(model.decoder, model.context(sample["net_input"]), sampled=0, greedy=True)
-        log["cider"] = scorer.corpus.cider(scorer.words(tokens), sample["references"]).sum()
-        log["decoded"] = len(tokens)
+            tokens = roll_out(
+                model.decoder, model.context(sample["net_input"]), 0, True, constraint=constraint
+            )
+        log |= self.validator.measure(tokens, self.datasets[sample["split"]].scorer, sample["references"])
+        if constraint and constraint.prior:
+            live = tokens != self._dictionary.pad()
+            packing = Packing.of(live)
+            log |= constraint.allowed_along(tokens[:, 0], packing.index).sums(packing.pack(live))
         return loss, sample_size, log
 
     def reduce_metrics(self, logging_outputs: list[dict[str, Any]], criterion: Any) -> None:
         super().reduce_metrics(logging_outputs, criterion)
-        if images := float(sum(log.get("decoded", 0) for log in logging_outputs)):
-            cider = float(sum(log["cider"] for log in logging_outputs))
-            metrics.log_scalar("cider", 100 * cider / images, images, priority=5, round=2)
+        if any("decoded" in log for log in logging_outputs):
+            self.validator.log(logging_outputs)
         elif hasattr(criterion, "watch"):
             criterion.watch(logging_outputs)
 
     def post_validate(self, model: Captioner, stats: dict[str, Any], meters: Any) -> None:
         self.validation_cider = stats.get("cider")
+        self.validator.finish()
 
     def build_generator(self, models: list[Captioner], args: Any, **kwargs: Any) -> Any:
         generator = super().build_generator(models, args, **kwargs)
-        if getattr(generator, "repeat_ngram_blocker", None) is not None:
-            generator.repeat_ngram_blocker = RepeatBlocker(args.no_repeat_ngram_size)
+        generation.constrain(
+            generator, self.constraints.evaluation, args.no_repeat_ngram_size, self._dictionary
+        )
         return generator
+
+    def inference_step(self, generator: Any, *args: Any, **kwargs: Any) -> generation.Hypotheses:
+        return generation.tidy(generator, super().inference_step(generator, *args, **kwargs), self.max_length)

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from fairseq.data import Dictionary
 
-from osct_plugin.data.folder import Manifest
-from osct_plugin.errors import UserError
+from osct_plugin.data.folder import DICTIONARY, Manifest
+from osct_plugin.errors import UserError, require
 
 FORMAT = 1
+LM_FORMAT = 1
+_REMEDY = "Use the DATA folder that it was trained on, or train it again on this one."
 
 
 def describe_data(manifest: Manifest, dictionary: Dictionary) -> dict[str, Any]:
@@ -27,9 +29,32 @@ def describe_data(manifest: Manifest, dictionary: Dictionary) -> dict[str, Any]:
 
 def open_checkpoint(path: str | Path, flag: str, data: dict[str, Any]) -> dict[str, Any]:
     """Open the checkpoint that `flag` names, if it was trained on data like that of `describe_data`."""
-    name = f"{flag} {path}"
-    if not Path(path).is_file():
-        raise UserError(f"{name}: there is no such file. Check the spelling of the path.")
+    checkpoint = _load(path, f"{flag} {path}")
+    check_same_data(checkpoint.get("task_state"), data, f"{flag} {path}")
+    return checkpoint
+
+
+def open_language_model(path: str, dictionary: Dictionary) -> dict[str, Any]:
+    """The content of a `NeuralPrior`, from a checkpoint of `caption_lm` or of fairseq's own task."""
+    name = f"--prior-path {path}"
+    checkpoint = _load(path, name)
+    task: Any = (checkpoint.get("cfg") or {}).get("task")
+    state = checkpoint.get("task_state") or {}
+    require(
+        isinstance(task, dict) and task["_name"] in ("caption_lm", "language_modeling"),
+        f"{name} is no language model. Train one with fairseq-train DATA --task caption_lm --arch lstm_lm.",
+    )
+    require(state.get("osct_lm_format", 0) <= LM_FORMAT, f"{name} was written by a newer osct. Upgrade osct.")
+    vocabulary, file = state.get("vocabulary"), Path(task["data"], DICTIONARY)
+    if vocabulary is None:
+        require(file.is_file(), f"{name} needs its dictionary, {file}. Run from where it was trained.")
+        vocabulary = Dictionary.load(str(file)).symbols
+    _check_vocabulary(vocabulary, dictionary.symbols, name)
+    return {"cfg": checkpoint["cfg"]["model"], "weights": checkpoint["model"]}
+
+
+def _load(path: str | Path, name: str) -> dict[str, Any]:
+    require(Path(path).is_file(), f"{name}: there is no such file. Check the spelling of the path.")
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (pickle.UnpicklingError, RuntimeError, OSError, EOFError) as error:
@@ -37,8 +62,16 @@ def open_checkpoint(path: str | Path, flag: str, data: dict[str, Any]) -> dict[s
             f"{name} is damaged, is no checkpoint, or would run code when opened. "
             "Name a checkpoint that fairseq-train wrote."
         ) from error
-    check_same_data(checkpoint.get("task_state") if isinstance(checkpoint, dict) else None, data, name)
-    return dict(checkpoint)
+    return checkpoint if isinstance(checkpoint, dict) else {}
+
+
+def _check_vocabulary(theirs: list[str], ours: list[str], name: str) -> None:
+    if theirs != ours:
+        differences = (
+            f"{a!r} where dict.txt has {b!r}" for a, b in zip(theirs, ours, strict=False) if a != b
+        )
+        difference = next(differences, f"{len(theirs):,} tokens against {len(ours):,}")
+        raise UserError(f"{name} has another vocabulary than the DATA folder: {difference}. {_REMEDY}")
 
 
 def check_same_data(recorded: dict[str, Any] | None, data: dict[str, Any], name: str) -> None:
@@ -46,20 +79,22 @@ def check_same_data(recorded: dict[str, Any] | None, data: dict[str, Any], name:
         raise UserError(f"{name} is not an osct captioner. Name one trained with --task captioning.")
     if recorded["osct_format"] > FORMAT:
         raise UserError(f"{name} was written by a newer osct. Upgrade osct.")
-    remedy = "Use the DATA folder that it was trained on, or train it again on this one."
-    theirs, ours = recorded["vocabulary"], data["vocabulary"]
-    if theirs != ours:
-        differences = (
-            f"{a!r} where dict.txt has {b!r}" for a, b in zip(theirs, ours, strict=False) if a != b
-        )
-        difference = next(differences, f"{len(theirs):,} tokens against {len(ours):,}")
-        raise UserError(f"{name} has another vocabulary than the DATA folder: {difference}. {remedy}")
+    _check_vocabulary(recorded["vocabulary"], data["vocabulary"], name)
     for key in ("tokeniser", "extractor", "feature_width"):
         if recorded[key] != data[key]:
             raise UserError(
                 f"{name} has another {key.replace('_', ' ')} than the DATA folder: "
-                f"{recorded[key]} against {data[key]}. {remedy}"
+                f"{recorded[key]} against {data[key]}. {_REMEDY}"
             )
+
+
+def shared_prior(states: list[dict[str, Any]], chosen: str | None) -> dict[str, Any] | None:
+    """The prior that an ensemble's `task_state`s carry. `chosen` is --prior, which settles a conflict."""
+    carried = [state["prior"] for state in states if state.get("prior")]
+    if all(prior["settings"] == carried[0]["settings"] for prior in carried):
+        return carried[0] if carried else None
+    require(chosen is not None, "The models of --path carry different priors. Choose one with --prior.")
+    return None
 
 
 def starting_checkpoint(cfg: Any, data: dict[str, Any]) -> tuple[dict[str, Any] | None, bool]:

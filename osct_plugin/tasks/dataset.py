@@ -10,7 +10,19 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from osct_plugin.data.features import FeatureFile
+from osct_plugin.data.folder import DICTIONARY, DataFolder
 from osct_plugin.metrics.token_scorer import TokenScorer
+
+
+def load_dictionary(folder: DataFolder) -> Dictionary:
+    with folder.reading(DICTIONARY) as path:
+        return Dictionary.load(str(path))
+
+
+def encode(tokens: Sequence[str], dictionary: Dictionary) -> list[int]:
+    """Token ids. The unknown token is the last special one, so a "</s>" in a caption is unknown too."""
+    indices, unknown = dictionary.indices, dictionary.unk()
+    return [max(indices.get(token, unknown), unknown) for token in tokens]
 
 
 class CaptionDataset(FairseqDataset):
@@ -38,9 +50,7 @@ class CaptionDataset(FairseqDataset):
         self.epoch = 1
         # A cut reference gets no end token, which would teach the model to stop in mid-sentence.
         encoded = [
-            [*map(dictionary.index, tokens), self.end][:max_length]
-            for image in references
-            for tokens in image
+            [*encode(tokens, dictionary), self.end][:max_length] for image in references for tokens in image
         ]
         self.cut_references = sum(tokens[-1] != self.end for tokens in encoded)
         self._tokens = np.array([token for tokens in encoded for token in tokens], dtype=np.int32)

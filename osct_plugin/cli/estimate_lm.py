@@ -1,0 +1,23 @@
+"""Write a Kneser-Ney ARPA model of a DATA folder's training text, for --prior kenlm."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", type=Path, metavar="DATA", help="a folder from `osct prepare`")
+    add("--out", type=Path, required=True, metavar="FILE.arpa", help="the file to write")
+    add("--order", type=int, choices=range(2, 7), default=4, metavar="N", help="2 to 6 (default: 4)")
+
+
+def run(args: Namespace) -> None:
+    from osct_plugin.data.folder import DataFolder
+    from osct_plugin.data.text_files import replacing
+    from osct_plugin.data.tokeniser import model_tokens
+    from osct_plugin.priors.kneser_ney import arpa_lines
+
+    texts = [text for image in DataFolder(args.data).images("train") for text in image.references]
+    with replacing(args.out) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
+        file.writelines(f"{line}\n" for line in arpa_lines(map(model_tokens, texts), args.order))
+    print(f"Wrote {args.out}, from {len(texts):,} references")

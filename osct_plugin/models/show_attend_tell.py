@@ -1,0 +1,58 @@
+"""Show, Attend and Tell (Xu et al., 2015): the "Att" model of Guo et al."""
+
+from typing import Any
+
+import torch
+from fairseq.data import Dictionary
+from torch import Tensor, nn
+
+from osct_plugin.models.base import Captioner, PoolingEncoder, Tensors, register_sizes
+from osct_plugin.models.layers import linear, word_embedding
+from osct_plugin.models.packing import Packing
+from osct_plugin.models.recurrent import RECURRENT_SIZES, AdditiveAttention, RecurrentConfig, SteppingDecoder
+
+
+class AttendingLstmDecoder(SteppingDecoder):
+    """Attends from its last state, and reads what it saw with the word. The pooled image is its start."""
+
+    def __init__(self, cfg: RecurrentConfig, dictionary: Dictionary, max_length: int) -> None:
+        super().__init__(dictionary, max_length, linear(cfg.width, len(dictionary)))
+        self.embed = word_embedding(len(dictionary), cfg.width)
+        self.first_state = linear(cfg.width, cfg.width, parts=2)
+        self.attention = AdditiveAttention(cfg.width)
+        self.cell = nn.LSTMCell(2 * cfg.width, cfg.width)
+        self.combine = linear(2 * cfg.width, cfg.width)
+        self.dropout = nn.Dropout(cfg.dropout)
+
+    def context(self, encoded: Tensors) -> Tensors:
+        return {
+            "keys": self.attention.from_region(encoded["regions"]),
+            "regions": encoded["regions"],
+            "present": encoded["present"],
+            "first": self.first_state(encoded["pooled"]).tanh(),
+        }
+
+    def start(self, context: Tensors, samples: int) -> Tensors:
+        hidden, memory = context["first"][:, None, None].repeat(1, samples, 1, 1).chunk(2, dim=3)
+        return {"hidden": hidden, "memory": memory}
+
+    def step(
+        self, previous: Tensor, position: int, context: Tensors, state: Tensors, live: Packing
+    ) -> Tensor:
+        hidden, memory = live.pack(state["hidden"]), live.pack(state["memory"])
+        words = self.dropout(self.embed(live.pack(previous)))
+        seen = self.attention(hidden, context, live)
+        hidden, memory = self.cell(torch.cat([words, seen], dim=1), (hidden, memory))
+        state.update(hidden=live.unpack(hidden), memory=live.unpack(memory))
+        # The deep output of Xu et al., equation 7.
+        return self.dropout(words + self.combine(torch.cat([hidden, seen], dim=1)))
+
+
+class ShowAttendTell(Captioner):
+    @classmethod
+    def build_model(cls, cfg: RecurrentConfig, task: Any) -> "ShowAttendTell":
+        encoder = PoolingEncoder(task.feature_width, cfg.width, cfg.dropout)
+        return cls(encoder, AttendingLstmDecoder(cfg, task.target_dictionary, task.max_length))
+
+
+register_sizes("show_attend_tell", ShowAttendTell, **RECURRENT_SIZES)

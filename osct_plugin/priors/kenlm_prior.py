@@ -1,0 +1,61 @@
+"""A word is allowed if a KenLM model finds it likely enough."""
+
+import logging
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq.data import Dictionary
+from torch import Tensor
+
+from osct_plugin.data.tokeniser import FULL_STOP, PUNCTUATION
+from osct_plugin.errors import UserError, some_of
+from osct_plugin.metrics.language_model import LanguageModel
+from osct_plugin.priors.base import Allowed, Prior
+
+logger = logging.getLogger(__name__)
+
+CACHE_BYTES = 200_000_000
+
+
+class KenlmPrior(Prior):
+    """KenLM scores one word at a time, on the host, so each state's answer is cached."""
+
+    def __init__(self, dictionary: Dictionary, model: LanguageModel, threshold: float) -> None:
+        super().__init__(dictionary)
+        self._model, self._log_threshold = model, math.log(threshold)
+        words = dictionary.symbols[dictionary.nspecial :]
+        unknown = [word for word in words if word not in PUNCTUATION and not model.knows(word)]
+        if len(unknown) == len(set(words) - PUNCTUATION):
+            raise UserError(
+                "The KenLM model knows none of the DATA folder's words. "
+                "Estimate one on lower-case words, or with `osct estimate-lm`."
+            )
+        if unknown:
+            logger.warning(f"KenLM lacks {len(unknown):,} of the words, so it bans them: {some_of(unknown)}")
+        self._known = [dictionary.index(word) for word in words if model.knows(word)]
+        self._known += [dictionary.eos()] if model.has_full_stops else []
+        self._words = [dictionary[index] for index in self._known]
+        self._packed_mask = lru_cache(CACHE_BYTES // (len(dictionary) // 8 + 300))(self._judge)
+
+    def allowed(self, prefixes: Tensor, memory: dict[str, Any]) -> Allowed:
+        symbols, end = self.dictionary.symbols, self.dictionary.eos()
+        masks = []
+        for row in prefixes[:, -self._model.order :].tolist():
+            words = [symbols[token] for token in row if token != end]
+            may_end = not self._model.has_full_stops and words[-1:] == [FULL_STOP]
+            masks.append(self._packed_mask(self._model.state_after(words), may_end))
+        mask = np.unpackbits(np.stack(masks), axis=1, count=len(symbols)).view(bool)
+        return Allowed.of(torch.from_numpy(mask).to(prefixes.device))
+
+    def _judge(self, state: Any, may_end: bool) -> np.ndarray:
+        log_probs = np.array(self._model.log_probs(state, self._words))
+        mask = np.zeros(len(self.dictionary), bool)
+        mask[self._known] = (log_probs > self._log_threshold) | (log_probs == log_probs.max())
+        mask[self.dictionary.eos()] |= may_end
+        return np.packbits(mask)
+
+    def content(self) -> dict[str, Any]:
+        return {"file": torch.from_numpy(self._model.file_bytes)}

@@ -1,0 +1,51 @@
+"""Runs the environment's programs. fairseq's fork from a process that has spent the seconds to import it."""
+
+import logging
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["fairseq", "torch._dynamo"])
+
+
+def command(program, *arguments, cwd=None, check=True, env=None, fresh=False):
+    """Run a program, by default from outside the checkout. `fresh` asks for a new interpreter."""
+    argv = [str(Path(sys.executable).with_name(program)), *map(str, arguments)]
+    cwd, fresh = cwd or sys.prefix, fresh or env or not program.startswith("fairseq-")
+    if fresh:
+        env = {**os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
+        result = subprocess.run(argv, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            outputs = [Path(scratch, name) for name in ("stdout", "stderr")]
+            process = _FORKS.Process(target=_run, args=(argv, cwd, outputs))
+            process.start()
+            process.join(600)
+            process.kill()
+            result = subprocess.CompletedProcess(
+                argv, process.exitcode, *(path.read_text() for path in outputs)
+            )
+    assert not check or result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
+    return result
+
+
+def _run(argv, cwd, outputs):
+    for descriptor, path in enumerate(outputs, start=1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
+    os.chdir(cwd)
+    sys.argv = argv
+    sys.modules["torch"].set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)
+    if argv[0].endswith("-train"):
+        # These set up their log before they import fairseq, which otherwise sets up its own.
+        logging.root.handlers.clear()
+    try:
+        runpy.run_path(argv[0], run_name="__main__")
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        sys.exit(1)
