@@ -42,6 +42,3 @@ checkpoint:
   best_checkpoint_metric: cider
   maximize_best_checkpoint_metric: true
   no_epoch_checkpoints: true
-
-distributed_training:
-  ddp_backend: legacy_ddp

@@ -17,6 +17,7 @@ from omegaconf import OmegaConf, open_dict
 from osct_plugin.data import folder, tokeniser
 from osct_plugin.data.captions import SPLITS, CaptionedImage
 from osct_plugin.data.features import write_features
+from osct_plugin.models.packing import Packing
 from programs import command
 
 ROOT = Path(__file__).parent.parent
@@ -28,6 +29,12 @@ TRAINING = [
 ]
 TARGETS = ["meshed_transformer", "show_tell", "show_attend_tell", "convcap"]
 ARCHITECTURES = [*TARGETS, "gru_captioner", "gru_autoencoder"]
+
+
+class OffTheCpu(torch.Tensor):
+    """Takes the branches that a GPU would."""
+
+    is_cpu = False
 
 
 def write_data(path, references, features, max_length=12, words=None):
@@ -124,6 +131,17 @@ def generate(run, sample, models=None, **options):
     models = models or [run.model]
     generator = run.task.build_generator(models, GenerationConfig(**options))
     return run.task.inference_step(generator, models, sample)
+
+
+def log_policy(model, words, context, temperature=1):
+    """The log-distribution (images, samples, length, vocabulary) that each word faced, by plain operations."""
+    packing = Packing(words.shape)
+    logits = model.decoder.policy_logits(model.decoder.along(words, context, packing), temperature)
+    return packing.unpack(logits.float().log_softmax(dim=1))
+
+
+def policy_gradient(run, sample):
+    return run.criterion.policy_gradient(run.model, run.model.context(sample["net_input"]), sample)
 
 
 def save_checkpoint(run, path):

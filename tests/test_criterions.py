@@ -6,7 +6,7 @@ import torch
 from fairseq import options
 from fairseq.models import MODEL_DATACLASS_REGISTRY
 
-from helpers import batch, build, save_checkpoint
+from helpers import batch, build, policy_gradient, save_checkpoint
 from osct_plugin.criterions.config import OffPolicyConfig
 from osct_plugin.errors import UserError
 from osct_plugin.rl.estimators import Weighting
@@ -32,8 +32,10 @@ def test_the_loss_mixes_two_means_each_over_its_own_tokens(animals):
     sample = batch(run, range(4))
     loss, size, _ = update(run)
     torch.manual_seed(0)
-    rl, sums = run.criterion.policy_gradient(run.model, sample)
-    log_probs = run.model(**sample["net_input"])[0].log_softmax(2).gather(2, sample["target"].unsqueeze(2))
+    rl, sums = policy_gradient(run, sample)
+    log_probs = (
+        run.model.eval()(**sample["net_input"])[0].log_softmax(2).gather(2, sample["target"].unsqueeze(2))
+    )
     cross_entropy = -log_probs[sample["target"] != PAD].mean()
     assert sums["tokens"] != sample["ntokens"]
     torch.testing.assert_close(loss / size, 0.75 * cross_entropy + 0.25 * rl / sums["tokens"])
@@ -173,7 +175,9 @@ def test_rewards_and_weights_are_float32_under_a_half_precision_target(animals, 
         ("--best-checkpoint-metric cider", "use both"),
         ("--best-checkpoint-metric CIDEr --maximize-best-checkpoint-metric", "use both"),
         ("--finetune-from-model xe.pt --reset-optimizer", "Leave out"),
-        ("--bf16", "Use --bfloat16"),
+        ("--bf16", "Use --precision bfloat16"),
+        ("--amp --precision bfloat16", "choose the precision"),
+        ("--ddp-backend fully_sharded", "Use --ddp-backend legacy_ddp"),
     ],
 )
 def test_conflicts_are_caught_at_start_up(animals, off_policy, flags, message):

@@ -1,5 +1,3 @@
-import math
-
 import pytest
 import torch
 
@@ -10,17 +8,16 @@ from osct_plugin.rl.diagnostics import Monitor, figures, policy_sums, sample_sum
 def sums():
     rewards, baseline = torch.tensor([[1.0, 3.0], [2.0, 2.0]]), torch.tensor([[3.0], [1.0]])
     one, none = torch.tensor([[True, False], [False, False]]), torch.zeros(2, 2) > 0
-    target = torch.tensor([[0.5, 0.5], [0.5, 0.5], [0.9, 0.1]])
-    behaviour = torch.tensor([[0.25, 0.75], [0.5, 0.5], [0.1, 0.9]])
+    entropy, kl = torch.tensor([0.5, 1.5, 9.0]), torch.tensor([0.25, 0.0, 9.0])
     live, weight = torch.tensor([True, True, False]), torch.tensor([3.0, 1.0, 0.0])
     sums = sample_sums(rewards, baseline, torch.tensor([[2, 4], [6, 8]]), none, one & none)
-    sums |= policy_sums(target, target.log(), behaviour.log(), live, weight)
+    sums |= policy_sums(entropy, kl, live, weight)
     return {name: float(value) for name, value in sums.items()}
 
 
 def test_figures_worked_out_on_paper(sums):
     expected = {"reward": 2, "baseline": 2, "advantage": 0, "advantage_abs": 1, "alike": 50, "length": 5}
-    expected |= {"entropy": math.log(2), "kl": (0.25 * math.log(0.5) + 0.75 * math.log(1.5)) / 2}
+    expected |= {"entropy": 1, "kl": 0.125}
     expected |= {"weight": 2, "weight_max": 3, "weight_ess": 100 * 16 / (2 * 10), "cut": 25, "bad_endings": 0}
     found = {name: value for name, (value, _) in figures(sums | {"cut": 1}).items()}
     assert found == pytest.approx(expected, rel=1e-5)

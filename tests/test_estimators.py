@@ -36,7 +36,8 @@ def test_weights(options, ratios):
 def test_the_gradient_of_tris_with_kl_control():
     log_target = LOG_TARGET.clone().requires_grad_()
     weight = Weighting(relative_share=0.5, floor=0.95, whole_sequence=True)(log_target, LOG_BEHAVIOUR, LIVE)
-    policy_gradient_loss(log_target, LOG_BEHAVIOUR, torch.tensor([[2.0]]), weight, kl_weight=0.05).backward()
+    log_ratio = log_target - LOG_BEHAVIOUR
+    policy_gradient_loss(log_target, log_ratio, torch.tensor([[2.0]]), weight, kl_weight=0.05).backward()
     # w = 1.5 * 0.95 * 1 = 1.425, and the brackets are 2 - 0.05 ln 3, 2 + 0.05 ln 4 and 2.
     assert log_target.grad.flatten().tolist() == pytest.approx([-2.771724, -2.948773, -2.85, 0], rel=1e-5)
 

@@ -5,9 +5,8 @@ import pytest
 import torch
 from fairseq import checkpoint_utils
 
-from helpers import ARCHITECTURES, PLUGIN, batch, build, generate, logged, train
+from helpers import ARCHITECTURES, PLUGIN, batch, build, generate, log_policy, logged, train
 from osct_plugin.metrics.readability import listed
-from osct_plugin.models.packing import Packing
 from osct_plugin.rl.rollout import roll_out
 from programs import command
 
@@ -15,7 +14,7 @@ from programs import command
 def log_probs(model, sample, row, tokens):
     words = tokens.view(1, 1, -1)
     context = model.context({name: part[[row]] for name, part in sample["net_input"].items()})
-    return model.log_policy(words, context, Packing(words.shape)).gather(1, tokens.unsqueeze(1)).squeeze(1)
+    return log_policy(model, words, context)[0, 0].gather(1, tokens.unsqueeze(1)).squeeze(1)
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

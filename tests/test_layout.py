@@ -4,7 +4,7 @@ from helpers import ROOT
 from programs import command
 
 LAYERS = ["register", "cli", "criterions", "tasks", "rl", "models", "priors", "metrics", "data", "compat"]
-LAYERS += ["options", "errors"]
+LAYERS += ["hardware", "options", "errors"]
 
 
 def test_imports_point_downwards():

@@ -5,8 +5,9 @@ import torch
 from fairseq.data import Dictionary
 from fairseq.models import MODEL_DATACLASS_REGISTRY, MODEL_REGISTRY
 
-from helpers import ARCHITECTURES, batch, build
+from helpers import ARCHITECTURES, batch, build, log_policy
 from osct_plugin.errors import UserError
+from osct_plugin.models.layers import attend
 from osct_plugin.models.packing import Packing
 
 
@@ -58,8 +59,8 @@ def test_samples_that_share_an_image_equal_rows_that_repeat_it(run):
     shared = run.model.context(batch(run, [0, 9])["net_input"])
     repeated = run.model.context(batch(run, [0, 0, 0, 9, 9, 9])["net_input"])
     torch.testing.assert_close(
-        run.model.log_policy(words, shared, Packing((2, 3, 6))),
-        run.model.log_policy(words.view(6, 1, 6), repeated, Packing((6, 1, 6))),
+        log_policy(run.model, words, shared).flatten(0, 1),
+        log_policy(run.model, words.view(6, 1, 6), repeated).flatten(0, 1),
     )
 
 
@@ -88,7 +89,25 @@ def test_dropout_can_be_switched_off_while_training(animals, arch):
         assert run.model.decoder.training
         without = run.model(**net_input)[0]
     assert not torch.allclose(run.model(**net_input)[0], without)
-    torch.testing.assert_close(run.model.eval()(**net_input)[0], without)
+    torch.testing.assert_close(run.model.eval()(**net_input)[0][net_input["reference"] != 1], without)
+
+
+def test_fairseqs_criterion_gives_the_same_loss_on_packed_logits(animals):
+    run = build(animals, "--dropout", 0)
+    packed, padded = (
+        run.criterion(run.model.train(mode), batch(run, range(30)))[0] for mode in (True, False)
+    )
+    torch.testing.assert_close(packed, padded)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_half_precision_attention_equals_the_fused_kernel(causal):
+    queries, keys, values = torch.randn(3, 5, 8), torch.randn(3, 2, 5, 4), torch.randn(3, 2, 5, 4)
+    present = None if causal else torch.arange(5) < torch.tensor([[1], [5], [3]])
+    found = attend(queries.half(), keys.half(), values.half(), present, causal)
+    torch.testing.assert_close(
+        found.float(), attend(queries, keys, values, present, causal), atol=0.01, rtol=0
+    )
 
 
 def test_a_width_that_the_heads_do_not_divide_is_refused(animals):

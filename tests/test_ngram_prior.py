@@ -6,6 +6,7 @@ from fairseq.data import Dictionary
 from hypothesis import given
 from hypothesis import strategies as st
 
+from helpers import OffTheCpu
 from osct_plugin.priors.base import BANNED_LOGIT, parent_rows
 from osct_plugin.priors.constraint import Constraint
 from osct_plugin.priors.ngram import NgramPrior, count_ngrams
@@ -18,10 +19,6 @@ for word in "abcd":
 
 corpora = st.lists(st.lists(st.sampled_from([UNKNOWN, *WORDS]), min_size=1, max_size=6), max_size=25)
 texts = st.lists(st.sampled_from(WORDS), min_size=1, max_size=8)
-
-
-class OffTheCpu(torch.Tensor):
-    is_cpu = False
 
 
 def prior_of(corpus, order, min_count):

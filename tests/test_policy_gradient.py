@@ -8,7 +8,7 @@ import torch
 from fairseq.data import Dictionary
 from pycocoevalcap.cider.cider import Cider
 
-from helpers import batch, build, save_checkpoint, write_data
+from helpers import batch, build, policy_gradient, save_checkpoint, write_data
 from osct_plugin.priors.constraint import Constraint
 from osct_plugin.priors.ngram import NgramPrior, count_ngrams
 
@@ -54,7 +54,7 @@ def expected_and_exact(run, sampler, samples, baseline=(), banned=()):
     for drawn in product(TEXTS, repeat=samples):
         tokens = torch.tensor([[[*text, PAD, PAD][:3] for text in (*drawn, *baseline)]])
         run.criterion.draw = lambda *_, tokens=tokens: tokens
-        loss, _ = run.criterion.policy_gradient(run.model, sample)
+        loss, _ = policy_gradient(run, sample)
         expected += float(np.prod([chances[text] for text in drawn])) * gradient(loss / samples, run.model)
     mean_reward = sum(
         probability(run.model, sample, text, temperature, banned) * reward(text) for text in TEXTS
@@ -128,6 +128,7 @@ def test_the_unmasked_gradient_is_that_of_the_models_own_probability(data, bigra
     run.task.constraints.sampling = bigram_prior
     run.criterion.draw = lambda *_: torch.tensor([[[CAT, DOG, END], [DOG, END, PAD]]])
     sample, text = batch(run, [0]), (CAT, DOG, END)
-    loss, _ = run.criterion.policy_gradient(run.model.eval(), sample)
+    run.model.eval()
+    loss, _ = policy_gradient(run, sample)
     expected = (reward((DOG, END)) - reward(text)) * probability(run.model, sample, text, 0.5).log()
     torch.testing.assert_close(gradient(loss, run.model), gradient(expected, run.model), atol=2e-5, rtol=1e-4)

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from helpers import ARCHITECTURES, batch, build
-from osct_plugin.models.packing import Packing
-from osct_plugin.rl.rollout import Sampler, in_bfloat16, roll_out
+from helpers import ARCHITECTURES, OffTheCpu, batch, build, log_policy
+from osct_plugin.priors.base import BANNED_LOGIT
+from osct_plugin.rl.rollout import Sampler, draw_words, roll_out
 
 PAD, END = 1, 2
 
@@ -17,8 +17,7 @@ def run(request, animals):
 
 
 def rescored(run, tokens, temperature=1):
-    packing = Packing(tokens.shape)
-    return packing.unpack(run.model.log_policy(tokens, run.context, packing, temperature))
+    return log_policy(run.model, tokens, run.context, temperature)
 
 
 def test_texts_hold_only_words_and_are_padded_after_their_first_end(run):
@@ -34,16 +33,16 @@ def test_texts_hold_only_words_and_are_padded_after_their_first_end(run):
 
 def test_the_greedy_text_takes_the_likeliest_words_even_beside_samples(run):
     greedy = roll_out(run.model.decoder, run.context, 4, greedy=True)[:, 4:]
-    log_policy = rescored(run, greedy)
-    log_policy[:, :, 0, END] = -torch.inf
-    assert torch.equal(log_policy.argmax(dim=3)[greedy != PAD], greedy[greedy != PAD])
+    log_probs = rescored(run, greedy)
+    log_probs[:, :, 0, END] = -torch.inf
+    assert torch.equal(log_probs.argmax(dim=3)[greedy != PAD], greedy[greedy != PAD])
 
 
 @pytest.mark.parametrize("temperature", [1, 0.5])
 def test_samples_follow_the_policy(run, temperature):
     run.model.decoder.max_length = 1
     run.model.decoder.output.weight.mul_(3)
-    tokens = Sampler(True, temperature)(run.model.decoder, run.context, 20_000, greedy=False)
+    tokens = Sampler(temperature)(run.model.decoder, run.context, 20_000, greedy=False)
     expected = rescored(run, tokens[:, :1], temperature)[:, 0, 0].exp()
     shares = torch.nn.functional.one_hot(tokens[..., 0], expected.size(1)).float().mean(dim=1)
     torch.testing.assert_close(shares, expected, atol=0.012, rtol=0)
@@ -56,28 +55,30 @@ def test_off_the_cpu_no_step_depends_on_a_value(run):
     assert roll_out(decoder, context, 5, greedy=True).shape == (3, 6, 12)
 
 
-def test_the_bfloat16_twin_follows_the_weights_in_place(run):
-    sampler, decoder = Sampler(use_graphs=True), run.model.decoder
-    address = sampler.bfloat16_twin(decoder).output.weight.data_ptr()
-    decoder.output.weight.normal_()
-    twin = sampler.bfloat16_twin(decoder)
-    assert twin.output.weight.data_ptr() == address
-    greedy = roll_out(twin, in_bfloat16(run.context), 0, greedy=True)
-    assert_nearly_greedy(run, greedy)
+def test_gumbel_max_follows_the_softmax_too():
+    logits = torch.tensor([0.5, 0.3, 0.2, 0]).log().expand(20_000, -1).as_subclass(OffTheCpu)
+    shares = draw_words(logits).bincount(minlength=4) / 20_000
+    assert shares.tolist() == pytest.approx([0.5, 0.3, 0.2, 0], abs=0.012)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_replayed_graph_draws_afresh_from_the_present_weights(run):
-    sampler, decoder = Sampler(use_graphs=True), run.model.cuda().decoder
-    run.context = {name: part.cuda() for name, part in run.context.items()}
-    first, second = (sampler(decoder, run.context, 5, greedy=True) for _ in range(2))
-    assert not torch.equal(first[:, :5], second[:, :5])
-    decoder.output.weight.normal_()
-    assert_nearly_greedy(run, sampler(decoder, run.context, 5, greedy=True)[:, 5:])
+@pytest.mark.parametrize("point", [0, 1 - 2**-24])
+def test_a_banned_word_is_not_drawn_at_either_end_of_the_range(monkeypatch, point):
+    monkeypatch.setattr(torch, "rand", lambda *shape: torch.full(shape, point))
+    logits = torch.nn.functional.pad(torch.randn(500, 50), (3, 3), value=BANNED_LOGIT)
+    assert set(draw_words(logits).tolist()) <= set(range(3, 53))
+
+
+def test_the_half_precision_twin_follows_the_weights(run):
+    sampler = Sampler(temperature=1)
+    for _ in range(2):
+        run.model.decoder.output.weight.normal_()
+        with torch.autocast("cpu", torch.bfloat16):
+            greedy = sampler(run.model.decoder, run.context, 0, greedy=True)
+        assert_nearly_greedy(run, greedy)
 
 
 def assert_nearly_greedy(run, tokens):
-    log_policy = rescored(run, tokens)
-    log_policy[:, :, 0, END] = -torch.inf
-    shortfall = log_policy.amax(dim=3) - log_policy.gather(3, tokens.unsqueeze(3)).squeeze(3)
+    log_probs = rescored(run, tokens)
+    log_probs[:, :, 0, END] = -torch.inf
+    shortfall = log_probs.amax(dim=3) - log_probs.gather(3, tokens.unsqueeze(3)).squeeze(3)
     assert shortfall[tokens != PAD].max() < 0.3

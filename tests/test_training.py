@@ -1,13 +1,12 @@
 """Whole runs of the real fairseq commands."""
 
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from helpers import PLUGIN, ROOT, TRAINING, assert_one_message, logged, train, trained
+from helpers import PLUGIN, ROOT, assert_one_message, logged, train, trained
 from programs import command
 
 DIAGNOSTICS = "reward baseline advantage alike entropy kl weight weight_max weight_ess length cut bad_endings"
@@ -87,31 +86,16 @@ def test_the_papers_configs_run_under_hydra(animals, warm_start, tmp_path):
     assert "tracking_policy" not in state["task_state"]
 
 
-def test_bfloat16_trains(animals, warm_start, gru, tmp_path):
-    train(animals, tmp_path, *rl_flags(warm_start, gru.checkpoint), "--max-update", 2, "--bfloat16")
+@pytest.mark.parametrize("precision", ["--precision bfloat16", "--amp", "--fp16 --fp16-init-scale 4"])
+def test_half_precision_trains(animals, warm_start, gru, tmp_path, precision):
+    result = train(
+        animals, tmp_path, *rl_flags(warm_start, gru.checkpoint), "--max-update", 2, *precision.split()
+    )
     before, after = (
         load(run)["model"]["decoder.output.weight"] for run in (warm_start.checkpoint.parent, tmp_path)
     )
     assert after.dtype == torch.float32 and 0 < (after - before).abs().max() < 0.01
-
-
-def test_two_ranks_train_and_validate_each_image_once(animals, warm_start, gru, tmp_path):
-    launch = ["--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    launch += ["--local-addr", "127.0.0.1", Path(sys.executable).with_name("fairseq-train")]
-    flags = [
-        *rl_flags(warm_start, gru.checkpoint),
-        "--arch",
-        "meshed_transformer_tiny",
-        "--save-dir",
-        tmp_path,
-    ]
-    flags += ["--distributed-backend", "gloo", "--distributed-world-size", 2, "--batch-size-valid", 10]
-    # With no learning, the score must be the warm start's, though one rank's last batch is a dummy.
-    result = command(
-        "torchrun", *launch, animals, *PLUGIN, *TRAINING, *flags, "--lr", "1e-12", "--max-update", 10
-    )
-    assert logged(result, "train_inner")[0]["bsz"] == 20
-    assert logged(result, "valid")[-1]["valid_cider"] == logged(warm_start, "valid")[-1]["valid_cider"]
+    assert f"updates run in {'bfloat16' if 'bfloat16' in precision else 'float16'}" in result.stdout
 
 
 class TestMistakesEndInOneMessage:

@@ -40,7 +40,6 @@ class SelfCriticalConfig(FairseqDataclass):
     reward_sigma: float = option(EVALUATION_SIGMA, "sigma: the width of CIDEr-D's length penalty, in words")
     reward_bleu_weight: float = option(0.0, "add this much sentence BLEU-4 to the reward")
     reward_without_end_token: bool = option(False, "leave the end token out, which teaches bad endings")
-    eager_rollout: bool = option(False, "on a GPU, sample without the bfloat16 CUDA graph")
 
 
 @dataclass

@@ -22,6 +22,7 @@ from osct_plugin.models.packing import Packing
 from osct_plugin.rl import diagnostics
 from osct_plugin.rl.behaviour import BehaviourPolicy
 from osct_plugin.rl.estimators import Weighting, leave_one_out_baseline, policy_gradient_loss
+from osct_plugin.rl.rescoring import log_probabilities, rescore
 from osct_plugin.rl.rollout import Sampler
 from osct_plugin.tasks.captioning import CaptioningTask
 
@@ -47,9 +48,7 @@ class SelfCritical(FairseqCriterion):
         self.cfg = cfg
         self.behaviour: BehaviourPolicy | None = None
         self.weighting, self.kl_weight = Weighting(), 0.0
-        self.sample_target, self.sample_behaviour = (
-            Sampler(not cfg.eager_rollout, cfg.policy_temperature) for _ in range(2)
-        )
+        self.sample_target, self.sample_behaviour = (Sampler(cfg.policy_temperature) for _ in range(2))
         task.reward_end_token, task.default_prior = not cfg.reward_without_end_token, self.default_prior
         self.constraints = task.constraints
         sampling, evaluation = self.constraints.sampling, self.constraints.evaluation
@@ -80,6 +79,11 @@ class SelfCritical(FairseqCriterion):
             f"|end-token:{'yes' if task.reward_end_token else 'no'}|tok:{tokeniser.NAME}"
         )
 
+    @property
+    def capturable(self) -> bool:
+        """Whether an update can be a CUDA graph."""
+        return all(part.capturable for part in (self.constraints.sampling, self.constraints.baseline) if part)
+
     def forward(
         self, model: Captioner, sample: dict[str, Any], reduce: bool = True
     ) -> tuple[Tensor, int, Log]:
@@ -87,34 +91,37 @@ class SelfCritical(FairseqCriterion):
         log: Log = {"ntokens": sample["ntokens"], "nsentences": images}
         alpha = self.cfg.rl_weight if model.training else 0.0
         loss: Any = 0.0
+        # Samples are rescored as they were drawn. With dropout on, the gradient is another policy's.
+        with ExitStack() as stack:
+            for policy in (model, self.behaviour.model) if self.behaviour else (model,):
+                stack.enter_context(policy.without_dropout())
+            context = model.context(sample["net_input"])
+            if model.training:
+                total, sums = self.policy_gradient(model, context, sample)
+                loss = alpha * total / sums["tokens"]
+                log |= sums
         if alpha < 1:
-            logits, _ = model(**sample["net_input"])
-            total = functional.cross_entropy(
-                logits.flatten(0, 1).float(),
-                sample["target"].flatten(),
-                ignore_index=self.padding_idx,
-                reduction="sum",
-            )
-            loss = (1 - alpha) * total / sample["ntokens"]
+            total, tokens = self.cross_entropy(model, context, sample["target"].unsqueeze(1))
+            loss = loss + (1 - alpha) * total / tokens
             log["nll"] = total.detach()
-        if model.training:
-            # Samples are rescored as they were drawn. With dropout on, the gradient is another policy's.
-            with ExitStack() as stack:
-                for policy in (model, self.behaviour.model) if self.behaviour else (model,):
-                    stack.enter_context(policy.without_dropout())
-                total, sums = self.policy_gradient(model, sample)
-            loss = loss + alpha * total / sums["tokens"]
-            log |= sums
         # fairseq divides by the summed sample sizes, which leaves a mean over the batches of an update.
         return loss * images, images, log | {"loss": loss.detach() * images}
 
-    def policy_gradient(self, target: Captioner, sample: dict[str, Any]) -> tuple[Tensor, Log]:
+    def cross_entropy(self, model: Captioner, context: Tensors, references: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss summed over the tokens of references (images, texts, length), and their number."""
+        live = references != self.padding_idx
+        packing = Packing.of(live)
+        logits = model.decoder.output(model.decoder.along(references, context, packing))
+        return -(log_probabilities(logits, packing.pack(references)) * packing.pack(live)).sum(), live.sum()
+
+    def policy_gradient(
+        self, target: Captioner, context: Tensors, sample: dict[str, Any]
+    ) -> tuple[Tensor, Log]:
         """The loss summed over the sampled tokens, and the sums for the diagnostics."""
         count, temperature, behaviour = self.cfg.samples, self.cfg.policy_temperature, self.behaviour
         scorer = self.task.dataset(sample["split"]).scorer
 
         # Sample. A greedy baseline's text comes after the samples.
-        context = target.context(sample["net_input"])
         behaviour_context = behaviour.model.context(sample["net_input"]) if behaviour else context
         tokens = self.draw(target, context, behaviour_context)
 
@@ -137,36 +144,34 @@ class SelfCritical(FairseqCriterion):
         # Rescore, in one teacher-forced pass for each policy, under the mask of the sampling.
         live = tokens != self.padding_idx
         packing = Packing.of(live)
-        prior = None
+        live_cells, prior = packing.pack(live), None
         if constraint := self.constraints.sampling:
             allowed = constraint.allowed_along(tokens.flatten(0, 1), packing.index)
-            prior = allowed.bias
-            sums |= allowed.sums(packing.pack(live)) if constraint.prior else {}
-        if prior is not None and self.cfg.prior_gradient == "unmasked":
-            log_trained = target.log_policy(tokens, context, packing, temperature)
-            log_target = log_trained.detach().add(prior, alpha=1 / temperature).log_softmax(dim=1)
-        else:
-            log_trained = log_target = target.log_policy(tokens, context, packing, temperature, prior)
-        log_behaviour = (
-            behaviour.model.log_policy(tokens, behaviour_context, packing, temperature, prior)
-            if behaviour
-            else log_target
+            prior = allowed.bias.div_(temperature)
+            sums |= allowed.sums(live_cells) if constraint.prior else {}
+
+        def logits(policy: Captioner, context: Tensors) -> Tensor:
+            return policy.decoder.policy_logits(policy.decoder.along(tokens, context, packing), temperature)
+
+        rescored = rescore(
+            logits(target, context),
+            logits(behaviour.model, behaviour_context) if behaviour else None,
+            packing.pack(tokens),
+            prior,
+            unmasked=self.cfg.prior_gradient == "unmasked",
         )
-        drawn = packing.pack(tokens).unsqueeze(1)
-        log_pi, log_b, log_trained = (
-            packing.unpack(log.gather(1, drawn).squeeze(1))
-            for log in (log_target, log_behaviour, log_trained)
-        )
+        log_pi, log_b = packing.unpack(rescored.log_target), packing.unpack(rescored.log_behaviour)
 
         # Weight
         weight = self.weighting(log_pi, log_b, live)
 
         # Loss
-        loss = policy_gradient_loss(log_pi, log_b, advantage, weight, self.kl_weight, log_trained)
-        pi, live = log_target.detach().exp(), packing.pack(live)
-        if behaviour and behaviour.tracks:
-            behaviour.imitate(pi, log_behaviour, live)
-        return loss, sums | diagnostics.policy_sums(pi, log_target, log_behaviour, live, packing.pack(weight))
+        log_trained = packing.unpack(rescored.log_trained)
+        loss = policy_gradient_loss(log_trained, log_pi - log_b, advantage, weight, self.kl_weight)
+        if behaviour and rescored.imitation is not None:
+            behaviour.imitate(rescored.imitation, live_cells)
+        sums |= diagnostics.policy_sums(rescored.entropy, rescored.kl, live_cells, packing.pack(weight))
+        return loss, sums
 
     def draw(self, target: Captioner, context: Tensors, behaviour_context: Tensors) -> Tensor:
         """Tokens (images, samples, length), with one more text an image for a greedy baseline."""

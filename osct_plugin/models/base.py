@@ -16,7 +16,7 @@ from fairseq.models import (
 from torch import Tensor, nn
 from torch.nn import functional
 
-from osct_plugin.models.layers import mean_of_present, region_projection
+from osct_plugin.models.layers import Linear, mean_of_present, region_projection
 from osct_plugin.models.packing import Packing
 from osct_plugin.priors.base import BANNED_LOGIT, unwritten
 
@@ -67,7 +67,7 @@ class CaptionDecoder(FairseqIncrementalDecoder):
 
     banned: Tensor
 
-    def __init__(self, dictionary: Dictionary, max_length: int, output: nn.Linear) -> None:
+    def __init__(self, dictionary: Dictionary, max_length: int, output: Linear) -> None:
         super().__init__(dictionary)
         self.max_length = max_length
         self.output = output
@@ -93,32 +93,34 @@ class CaptionDecoder(FairseqIncrementalDecoder):
         """Map previous words (images, samples, 1) to hidden vectors (cells, width), and update `state`."""
         raise NotImplementedError
 
-    def policy_logits(self, hidden: Tensor, temperature: float = 1.0, prior: Tensor | None = None) -> Tensor:
-        """Logits in float32 over what may be written: every token but start, padding and unknown.
-
-        `prior` is a constraint's bias (cells, words).
-        """
+    def policy_logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
+        """Logits over what may be written: every token but start, padding and unknown."""
         bias = self.banned if self.output.bias is None else self.output.bias / temperature + self.banned
-        weight = self.output.weight
-        logits = functional.linear(hidden.to(weight.dtype) / temperature, weight, bias).float()
-        return logits if prior is None else logits.add_(prior, alpha=1 / temperature)
+        return self.output(hidden / temperature, bias)
 
-    def previous_words(self, words: Tensor) -> Tensor:
-        """Shift words right along the last axis. As in fairseq, a text starts from the end token."""
-        return functional.pad(words[..., :-1], (1, 0), value=self.dictionary.eos())
+    def along(self, words: Tensor, context: Tensors, packing: Packing) -> Tensor:
+        """The hidden vectors (cells, width) that predict each of words (images, samples, length)."""
+        # As in fairseq, a text starts from the end token.
+        previous = functional.pad(words[..., :-1], (1, 0), value=self.dictionary.eos())
+        return self.teacher_forced(previous, context, packing)
 
     def forward(
         self,
         prev_output_tokens: Tensor,
         encoder_out: Tensors,
         incremental_state: dict[str, Any] | None = None,
-    ) -> tuple[Tensor, None]:
-        """fairseq's interface: (rows, length) to logits (rows, length, words), or the last step's alone."""
+    ) -> tuple[Tensor, Packing | None]:
+        """fairseq's interface: (rows, length) to logits (rows, length, words), or the last step's alone.
+
+        In training the logits are (cells, words), without padding, and `get_targets` packs theirs to match.
+        """
         if incremental_state is not None:
             return self._search_step(prev_output_tokens, encoder_out, incremental_state), None
         previous = prev_output_tokens.unsqueeze(1)
         packing = Packing.of(previous != self.dictionary.pad())
         hidden = self.teacher_forced(previous, self.context(encoder_out), packing)
+        if self.training:
+            return self.output(hidden), packing
         return self.output(packing.unpack(hidden).squeeze(1)), None
 
     def _search_step(self, prefixes: Tensor, encoded: Tensors, search: dict[str, Any]) -> Tensor:
@@ -134,7 +136,7 @@ class CaptionDecoder(FairseqIncrementalDecoder):
             search.update(rows=rows, context={key: part[unfinished] for key, part in search["whole"].items()})
         previous = prefixes[:, -1].reshape(-1, beams, 1)
         hidden = self.step(previous, length - 1, search["context"], search["state"], Packing(previous.shape))
-        return self.policy_logits(hidden).masked_fill_(self.banned < 0, -math.inf).unsqueeze(1)
+        return self.policy_logits(hidden).float().masked_fill_(self.banned < 0, -math.inf).unsqueeze(1)
 
     def reorder_incremental_state(self, incremental_state: dict[str, Any], new_order: Tensor) -> None:
         state, beams = incremental_state["state"], incremental_state["beams"]
@@ -153,23 +155,15 @@ class Captioner(FairseqEncoderDecoderModel):
 
     def forward(
         self, features: Tensor, padding_mask: Tensor, reference: Tensor, prev_output_tokens: Tensor
-    ) -> tuple[Tensor, None]:
+    ) -> tuple[Tensor, Packing | None]:
         return self.decoder(prev_output_tokens, self.encoder(features, padding_mask, reference))
 
     def context(self, net_input: Tensors) -> Tensors:
         return self.decoder.context(self.encoder.forward_torchscript(net_input))
 
-    def log_policy(
-        self,
-        words: Tensor,
-        context: Tensors,
-        packing: Packing,
-        temperature: float = 1.0,
-        prior: Tensor | None = None,
-    ) -> Tensor:
-        """Rescore (images, samples, length): the log-distribution (cells, words) that each word faced."""
-        hidden = self.decoder.teacher_forced(self.decoder.previous_words(words), context, packing)
-        return self.decoder.policy_logits(hidden, temperature, prior).log_softmax(dim=-1)
+    def get_targets(self, sample: dict[str, Any], net_output: tuple[Tensor, Packing | None]) -> Tensor:
+        packing = net_output[1]
+        return packing.pack(sample["target"].unsqueeze(1)) if packing else sample["target"]
 
     @contextmanager
     def without_dropout(self) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """Layers that the architectures share."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -17,8 +19,16 @@ def attend(
     """
     mask = None if present is None else present[:, None, None]
     queries = split_heads(queries, keys.size(1))
-    mixed = functional.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
-    return mixed.transpose(1, 2).flatten(2)
+    if not queries.is_cpu or keys.dtype == torch.float32:
+        mixed = functional.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
+        return mixed.transpose(1, 2).flatten(2)
+    # In half precision, a CPU's fused kernel takes several times as long as the plain products.
+    scores = (queries / math.sqrt(queries.size(3))) @ keys.transpose(2, 3)
+    if causal:
+        mask = torch.ones(scores.shape[2:], dtype=torch.bool).tril()
+    if mask is not None and not mask.all():
+        scores += torch.where(mask, 0, -math.inf).to(scores.dtype)
+    return (scores.softmax(dim=3) @ values).transpose(1, 2).flatten(2)
 
 
 def attend_to_regions(queries: Tensor, keys: Tensor, values: Tensor, present: Tensor) -> Tensor:
@@ -45,9 +55,24 @@ def sinusoids(length: int, width: int) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)
 
 
-def linear(inputs: int, outputs: int, parts: int = 1, bias: bool = True) -> nn.Linear:
+class Linear(nn.Linear):
+    _packed: Tensor | None = None
+
+    def prepack(self) -> None:
+        """Lay the present weights out for a CPU's bfloat16 kernel, which otherwise does so in every call."""
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight)
+
+    def forward(self, vectors: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`bias` stands in for the layer's own."""
+        bias = self.bias if bias is None else bias
+        if self._packed is None:
+            return functional.linear(vectors, self.weight, bias)
+        return torch.ops.mkldnn._linear_pointwise(vectors, self._packed, bias, "none", [], "")
+
+
+def linear(inputs: int, outputs: int, parts: int = 1, bias: bool = True) -> Linear:
     """`parts` Xavier-initialised projections of one input, side by side in a single layer."""
-    layer = nn.Linear(inputs, parts * outputs, bias)
+    layer = Linear(inputs, parts * outputs, bias)
     for part in layer.weight.data.chunk(parts):
         nn.init.xavier_uniform_(part)
     if bias:

@@ -90,14 +90,17 @@ class MeshedLayer(nn.Module):
         self.gate_cross = nn.Parameter(gates[:, width:].reshape(self.levels, width, width).clone())
         self.feed_forward = FeedForward(width, cfg.feed_forward_width, cfg.dropout)
 
-    def image_memory(self, levels: Tensor) -> Tensor:
-        """(images, levels, regions, width) to keys and values: (images, levels, 2 * heads, regions, -1)."""
-        return split_heads(self.cross_key_value(levels), 2 * self.heads).contiguous()
+    def image_memory(self, levels: Tensor) -> list[Tensor]:
+        """(images, levels, regions, width) to keys and values, each (images, levels, heads, regions, -1)."""
+        return [
+            split_heads(part, self.heads).contiguous()
+            for part in self.cross_key_value(levels).chunk(2, dim=3)
+        ]
 
     def forward(
         self,
         words: Tensor,
-        memory: Tensor,
+        memory: list[Tensor],
         present: Tensor,
         packing: Packing,
         cache: Tensor | None = None,
@@ -125,15 +128,17 @@ class MeshedLayer(nn.Module):
             cache[:, :, -1:] = keys_values
             keys_values = cache
         keys, values = keys_values.chunk(2, dim=1)
-        mixed = attend(queries, keys, values, causal=cache is None)
+        mixed = attend(queries.to(keys.dtype), keys, values, causal=cache is None).to(queries.dtype)
         return packing.pack(mixed.reshape(*packing.shape, width))
 
-    def _attend_to_levels(self, words: Tensor, memory: Tensor, present: Tensor, packing: Packing) -> Tensor:
+    def _attend_to_levels(
+        self, words: Tensor, memory: list[Tensor], present: Tensor, packing: Packing
+    ) -> Tensor:
         """An image's samples all go on the query axis, and its levels on the batch axis."""
         images, samples, length = packing.shape
         queries = packing.unpack(self.cross_query(words)).reshape(images, 1, samples * length, -1)
         queries = queries.expand(-1, self.levels, -1, -1).flatten(0, 1)
-        keys, values = memory.flatten(0, 1).chunk(2, dim=1)
+        keys, values = (part.flatten(0, 1) for part in memory)
         mixed = attend(queries, keys, values, present.flatten(0, 1))
         return packing.pack(mixed.reshape(images, self.levels, samples, length, -1).movedim(1, 3))
 
@@ -149,20 +154,24 @@ class MeshedDecoder(CaptionDecoder):
 
     def context(self, encoded: Tensors) -> Tensors:
         levels = encoded["levels"]
-        memories = {f"memory{depth}": layer.image_memory(levels) for depth, layer in enumerate(self.layers)}
-        return {**memories, "present": encoded["present"].unsqueeze(1).repeat(1, levels.size(1), 1)}
+        context = {"present": encoded["present"].unsqueeze(1).repeat(1, levels.size(1), 1)}
+        for depth, layer in enumerate(self.layers):
+            context[f"keys{depth}"], context[f"values{depth}"] = layer.image_memory(levels)
+        return context
 
     def teacher_forced(self, previous: Tensor, context: Tensors, packing: Packing) -> Tensor:
         words = packing.pack(self.embed(previous) + self.positions[: previous.size(2)])
         for depth, layer in enumerate(self.layers):
-            words = layer(words, context[f"memory{depth}"], context["present"], packing)
+            words = layer(words, _memory(context, depth), context["present"], packing)
         return words
 
     def start(self, context: Tensors, samples: int) -> Tensors:
-        memory = context["memory0"]
-        images, _, heads, _, head_width = memory.shape
-        shape = (images, samples, heads, self.max_positions(), head_width)
-        return {f"cache{depth}": memory.new_empty(shape) for depth in range(len(self.layers))}
+        keys = context["keys0"]
+        images, _, heads, _, head_width = keys.shape
+        shape = (images, samples, 2 * heads, self.max_positions(), head_width)
+        # A CPU would copy a half-precision cache in every step, to multiply it.
+        precision = torch.float32 if keys.is_cpu else keys.dtype
+        return {f"cache{depth}": keys.new_empty(shape, dtype=precision) for depth in range(len(self.layers))}
 
     def step(
         self, previous: Tensor, position: int, context: Tensors, state: Tensors, live: Packing
@@ -170,8 +179,12 @@ class MeshedDecoder(CaptionDecoder):
         words = self.embed(live.pack(previous)) + self.positions[position]
         for depth, layer in enumerate(self.layers):
             cache = state[f"cache{depth}"][:, :, :, : position + 1]
-            words = layer(words, context[f"memory{depth}"], context["present"], live, cache)
+            words = layer(words, _memory(context, depth), context["present"], live, cache)
         return words
+
+
+def _memory(context: Tensors, depth: int) -> list[Tensor]:
+    return [context[f"keys{depth}"], context[f"values{depth}"]]
 
 
 class MeshedTransformer(Captioner):

@@ -20,7 +20,8 @@ class Packing:
     @classmethod
     def of(cls, live: Tensor) -> "Packing":
         """Pack on a CPU. A GPU keeps every cell: finding the live ones would make the host wait for it."""
-        return cls(tuple(live.shape), live.flatten().nonzero().squeeze(1) if live.is_cpu else None)
+        packs = live.is_cpu and not live.all()
+        return cls(tuple(live.shape), live.flatten().nonzero().squeeze(1) if packs else None)
 
     def pack(self, grid: Tensor) -> Tensor:
         """(images, samples, length, ...) to (cells, ...)."""

@@ -24,30 +24,37 @@ class BehaviourPolicy:
         self._rate = tracking_rate or 0.0
         self._optimiser = torch.optim.Adam(model.parameters(), betas=(0.9, 0.98), fused=True)
         self._loss: Tensor | None = None
-        self._batches = 0
+        self.batches = 0
+        """How many have added their gradients since the last step."""
 
-    def imitate(self, target: Tensor, log_behaviour: Tensor, live: Tensor) -> None:
-        """Note the cross-entropy from the target's next-word distributions (cells, words) to ours."""
-        self._loss = -((target * log_behaviour).sum(dim=1) * live).sum() / live.sum()
+    def imitate(self, imitation: Tensor, live: Tensor) -> None:
+        """Note the loss: the mean of `Rescored.imitation` over the live cells."""
+        self._loss = (imitation * live).sum() / live.sum()
+
+    def take_loss(self) -> Tensor:
+        loss, self._loss = self._loss, None
+        assert loss is not None
+        return loss
 
     def backward(self, ignore_grad: bool) -> None:
         if self._loss is not None:
-            (self._loss * (not ignore_grad)).backward()
-            self._loss = None
-            self._batches += 1
+            (self.take_loss() * (not ignore_grad)).backward()
+            self.batches += 1
 
     def step(self, target_rate: float) -> None:
         """Step on the mean gradient of this update's batches on every rank."""
         if not self.tracks:
             return
         gradients = [weights.grad for weights in self.model.parameters() if weights.grad is not None]
-        batches, self._batches = self._batches, 0
+        batches, self.batches = self.batches, 0
         if distributed.is_initialized():
             batches *= distributed.get_world_size()
-            for gradient in gradients:
-                distributed.all_reduce(gradient)
+            total = torch.cat([gradient.flatten() for gradient in gradients])
+            distributed.all_reduce(total)
+            parts = total.split([gradient.numel() for gradient in gradients])
+            torch._foreach_copy_(gradients, [*map(Tensor.view_as, parts, gradients)])
         torch._foreach_div_(gradients, batches)
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.CLIP_NORM)
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.CLIP_NORM, foreach=True)
         # The fused Adam then skips a batch that overflowed in half precision, without the host waiting.
         self._optimiser.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
         self._optimiser.param_groups[0]["lr"] = self._rate * target_rate

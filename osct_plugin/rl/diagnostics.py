@@ -51,20 +51,14 @@ def sample_sums(
     }
 
 
-@torch.no_grad()
-def policy_sums(
-    target: Tensor, log_target: Tensor, log_behaviour: Tensor, live: Tensor, weight: Tensor
-) -> dict[str, Tensor | int]:
-    """Sums over the rescored tokens. Distributions are (cells, words), and `live` and `weight` (cells,)."""
-    kl: Tensor | int = 0
-    if log_behaviour is not log_target:
-        kl = (log_behaviour.exp().mul_(log_behaviour - log_target).sum(dim=1) * live).sum()
+def policy_sums(entropy: Tensor, kl: Tensor, live: Tensor, weight: Tensor) -> dict[str, Tensor | int]:
+    """Sums over the rescored tokens. Each tensor is (cells,)."""
     shares = weight / weight.max().clamp(min=1e-37)
     return {
         "batches": 1,
         "tokens": live.sum(),
-        "entropy": -((target * log_target).sum(dim=1) * live).sum(),
-        "kl": kl,
+        "entropy": (entropy * live).sum(),
+        "kl": (kl * live).sum(),
         "weight": weight.sum(),
         "weight_max": weight.max(),
         "weight_ess": shares.sum().square() / (shares.square().sum() * live.sum()).clamp(min=1e-37),
@@ -74,7 +68,11 @@ def policy_sums(
 def summed(logs: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     """The sum of each scalar, as a plain float: anything else among fairseq's meters spoils checkpoints."""
     sums = {name: sum(log[name] for log in logs) for name in logs[0]}
-    return {name: float(value) for name, value in sums.items() if not getattr(value, "ndim", 0)}
+    on_host = {name: float(value) for name, value in sums.items() if not torch.is_tensor(value)}
+    on_device = {name: value for name, value in sums.items() if torch.is_tensor(value) and not value.dim()}
+    # One transfer, since each would wait for the device.
+    values = torch.stack([value.double() for value in on_device.values()]).tolist() if on_device else []
+    return on_host | dict(zip(on_device, values, strict=True))
 
 
 def figures(sums: Mapping[str, float]) -> dict[str, tuple[float, float]]:

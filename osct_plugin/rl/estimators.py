@@ -47,20 +47,15 @@ class Weighting:
 
 
 def policy_gradient_loss(
-    log_target: Tensor,
-    log_behaviour: Tensor,
-    advantage: Tensor,
-    weight: Tensor,
-    kl_weight: float,
-    log_trained: Tensor | None = None,
+    log_trained: Tensor, log_ratio: Tensor, advantage: Tensor, weight: Tensor, kl_weight: float
 ) -> Tensor:
     """The sum over tokens of −w · (A + β (log b − log π)) · log π: equation 9 of Yan et al.
 
     Args:
-        log_target, log_behaviour: (images, samples, length), of the sampled tokens.
+        log_trained: (images, samples, length), the last log π, which alone carries the gradient.
+        log_ratio: the same shape, log π − log b.
         advantage: (images, samples).
         weight: (images, samples, length), and 0 for padding.
-        log_trained: stands for the last log π, which carries the gradient, if that is to be unmasked.
     """
-    signal = advantage.unsqueeze(2) + kl_weight * (log_behaviour - log_target)
-    return -((weight * signal).detach() * (log_target if log_trained is None else log_trained)).sum()
+    signal = advantage.unsqueeze(2) - kl_weight * log_ratio
+    return -((weight * signal).detach() * log_trained).sum()

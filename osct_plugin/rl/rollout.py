@@ -2,15 +2,15 @@
 
 import copy
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
+from osct_plugin.hardware import has_fast_bfloat16
 from osct_plugin.models.base import CaptionDecoder, Tensors
+from osct_plugin.models.layers import Linear
 from osct_plugin.models.packing import Packing
 from osct_plugin.priors.constraint import Constraint
 
@@ -40,44 +40,46 @@ def roll_out(
     )
     unfinished = torch.ones_like(previous, dtype=torch.bool)
     state = decoder.start(context, sampled + greedy)
-    texts = previous
+    texts = [previous]
     memory: dict[str, Any] = {}
     for position in range(decoder.max_length):
         live = Packing.of(unfinished)
-        prior = constraint.allowed(live.pack(texts.unsqueeze(2)), memory).bias if constraint else None
         hidden = decoder.step(previous, position, context, state, live)
-        logits = decoder.policy_logits(hidden, temperature, prior)
+        logits = decoder.policy_logits(hidden, temperature).float()
+        if constraint:
+            prefixes = live.pack(torch.stack(texts, dim=3))
+            logits.add_(constraint.allowed(prefixes, memory).bias, alpha=1 / temperature)
         if greedy and position == 0:
             # fairseq-generate never writes an empty text, and validation must agree with it.
             logits[:, end].masked_fill_(live.pack(is_greedy), -math.inf)
-        if sampled:
-            noise = _gumbel_noise(logits)
-            logits += noise.masked_fill_(live.pack(is_greedy).unsqueeze(1), 0) if greedy else noise
-        previous = live.unpack(logits.max(dim=1).indices).masked_fill(~unfinished, pad)
-        texts = torch.cat([texts, previous], dim=2)
+        words = draw_words(logits) if sampled else logits.max(dim=1).indices
+        if sampled and greedy:
+            words = torch.where(live.pack(is_greedy), logits.max(dim=1).indices, words)
+        previous = live.unpack(words).masked_fill(~unfinished, pad)
+        texts.append(previous)
         unfinished = unfinished & (previous != end)
         if unfinished.is_cpu and not unfinished.any():
             break
-    # Older versions of torch would reuse the weights that autocast cast here, without their gradients.
-    torch.clear_autocast_cache()
-    return texts[:, :, 1:].contiguous()
+    return torch.cat(texts[1:], dim=2)
 
 
-def _gumbel_noise(logits: Tensor) -> Tensor:
-    """With this added, the largest logit is a draw from their softmax."""
-    return torch.rand_like(logits).clamp_(min=1e-20).log_().neg_().log_().neg_()
+def draw_words(logits: Tensor) -> Tensor:
+    """One draw from the softmax of each row of logits (rows, words)."""
+    if not logits.is_cpu:
+        # Gumbel-max: the largest of the logits, each with this noise added, is such a draw.
+        return (logits - torch.rand_like(logits).clamp_(min=1e-20).log_().neg_().log_()).max(dim=1).indices
+    # Noise for every word would take a CPU six times as long as one number for each row.
+    cumulative = logits.softmax(dim=1).cumsum_(dim=1)
+    points = torch.rand(len(logits), 1).clamp_(max=1 - 1e-6) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, points, right=True).squeeze(1)
 
 
 class Sampler:
-    """One policy's roll-outs: replayed as CUDA graphs on a GPU with bfloat16, and eager elsewhere."""
+    """One policy's roll-outs. Under autocast they run on a half-precision twin, which casts nothing."""
 
-    MOST_GRAPHS = 8
-    """Each shape of batch needs a graph with buffers of its own. Further shapes run eagerly."""
-
-    def __init__(self, use_graphs: bool, temperature: float = 1.0) -> None:
-        self.use_graphs, self.temperature = use_graphs, temperature
+    def __init__(self, temperature: float) -> None:
+        self.temperature = temperature
         self._twin: CaptionDecoder | None = None
-        self._graphs: dict[tuple[object, ...], _Graph] = {}
 
     @torch.no_grad()
     def __call__(
@@ -88,54 +90,19 @@ class Sampler:
         greedy: bool,
         constraint: Constraint | None = None,
     ) -> Tensor:
-        draw = partial(
-            roll_out, sampled=sampled, greedy=greedy, temperature=self.temperature, constraint=constraint
-        )
-        on_gpu = decoder.banned.is_cuda
-        if not (self.use_graphs and on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)):
-            return draw(decoder, context)
-        twin = self.bfloat16_twin(decoder)
-        context = in_bfloat16(context)
-        key = (sampled, greedy, constraint, *(part.shape for part in context.values()))
-        with torch.autocast("cuda", enabled=False):
-            if key not in self._graphs:
-                if len(self._graphs) == self.MOST_GRAPHS or (constraint and not constraint.capturable):
-                    return draw(twin, context)
-                self._graphs[key] = _Graph(partial(draw, twin), context)
-            return self._graphs[key].replay(context)
-
-    @torch.no_grad()
-    def bfloat16_twin(self, decoder: CaptionDecoder) -> CaptionDecoder:
-        """The decoder's present weights in bfloat16, always at the addresses that the graphs read."""
+        device = "cuda" if decoder.banned.is_cuda else "cpu"
+        if not torch.is_autocast_enabled(device):
+            return roll_out(decoder, context, sampled, greedy, self.temperature, constraint)
+        half = torch.get_autocast_dtype(device)
         if self._twin is None:
-            self._twin = copy.deepcopy(decoder).bfloat16().eval().requires_grad_(False)
-            # Rounding the logits would shift the odds of each word, and no weight would correct for that.
-            self._twin.output.float()
-            self._twin.banned = self._twin.banned.float()
+            self._twin = copy.deepcopy(decoder).to(half).eval().requires_grad_(False)
         torch._foreach_copy_(list(self._twin.parameters()), list(decoder.parameters()))
-        return self._twin
-
-
-def in_bfloat16(context: Tensors) -> Tensors:
-    return {name: part.bfloat16() if part.is_floating_point() else part for name, part in context.items()}
-
-
-class _Graph:
-    def __init__(self, draw: Callable[[Tensors], Tensor], context: Tensors) -> None:
-        self.context = {name: part.clone() for name, part in context.items()}
-        # Libraries set themselves up on their first call, which must not happen during the capture.
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            draw(self.context)
-        torch.cuda.current_stream().wait_stream(stream)
-        self.graph = torch.cuda.CUDAGraph()
-        # The loader's thread goes on pinning memory meanwhile, which the default mode forbids.
-        with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
-            self.tokens = draw(self.context)
-
-    def replay(self, context: Tensors) -> Tensor:
-        for name, part in context.items():
-            self.context[name].copy_(part)
-        self.graph.replay()
-        return self.tokens.clone()
+        if (device, half) == ("cpu", torch.bfloat16) and has_fast_bfloat16(decoder.banned.device):
+            for layer in self._twin.modules():
+                if isinstance(layer, Linear):
+                    layer.prepack()
+        context = {
+            name: part.to(half) if part.is_floating_point() else part for name, part in context.items()
+        }
+        with torch.autocast(device, enabled=False):
+            return roll_out(self._twin, context, sampled, greedy, self.temperature, constraint)

@@ -11,10 +11,10 @@ from typing import Any, Optional
 import torch
 from fairseq import utils
 from fairseq.data import Dictionary
-from fairseq.optim.amp_optimizer import AMPOptimizer
+from fairseq.dataclass import ChoiceEnum
 from fairseq.tasks import FairseqTask, register_task
 from omegaconf import MISSING, OmegaConf
-from torch import Tensor, distributed
+from torch import Tensor
 
 from osct_plugin.data.features import FeatureFile
 from osct_plugin.data.folder import FEATURES, DataFolder
@@ -31,15 +31,22 @@ from osct_plugin.tasks import checkpoints, generation
 from osct_plugin.tasks.dataset import CaptionDataset, load_dictionary
 from osct_plugin.tasks.flags import check_training_flags
 from osct_plugin.tasks.prior_options import Constraints, PriorConfig
+from osct_plugin.tasks.updates import Updater
 from osct_plugin.tasks.validation import Validator
 
 logger = logging.getLogger(__name__)
 
 
+PRECISIONS: Any = ChoiceEnum(["auto", "bfloat16", "float32"])
+
+
 @dataclass
 class CaptioningConfig(PriorConfig):
     data: str = option(MISSING, "a DATA folder from `osct prepare`")
-    bfloat16: bool = option(False, "train under bfloat16 autocast (fairseq's own --bf16 is for TPUs)")
+    precision: PRECISIONS = option(
+        "auto", "of training's matrix products; auto is bfloat16 where the hardware has it, else float32"
+    )
+    eager: bool = option(False, "train without the CUDA graph, the fused optimiser or automatic bfloat16")
     perplexity_lm: Optional[str] = option(None, "a KenLM model, for the perplexity of validation's texts")
 
 
@@ -48,9 +55,8 @@ class CaptioningTask(FairseqTask):
     @classmethod
     def add_args(cls, parser: ArgumentParser) -> None:
         super().add_args(parser)
-        # fairseq would round --batch-size 20 down to 16, stop at 200 tokens whatever the data's limit, and
-        # use a DDP that fails on CPUs and misses gradients when a criterion calls the decoder directly.
-        parser.set_defaults(required_batch_size_multiple=1, max_len_b=1_000_000, ddp_backend="legacy_ddp")
+        # fairseq would round --batch-size 20 down to 16, and stop at 200 tokens whatever the data's limit.
+        parser.set_defaults(required_batch_size_multiple=1, max_len_b=1_000_000)
 
     def __init__(self, cfg: CaptioningConfig) -> None:
         super().__init__(cfg)
@@ -63,7 +69,9 @@ class CaptioningTask(FairseqTask):
         self.start: dict[str, Any] | None = None
         """The `task_state` of the checkpoint that training starts from."""
         self._carried: dict[str, Any] | None = None
-        self.resumes = self._reads_reference = False
+        self.updater: Updater | None = None
+        self.resumes = False
+        self._model: Any = None
         self.validation_cider: float | None = None
         # An RL criterion sets these three.
         self.default_prior = "none"
@@ -132,13 +140,14 @@ class CaptioningTask(FairseqTask):
             raise UserError("--task captioning needs a captioner, such as --arch meshed_transformer.")
         if self.run_cfg is not None and not from_checkpoint:
             self._check_training(self.run_cfg)
-        self._reads_reference = model.reads_reference
+        if not from_checkpoint:
+            # Training steps are handed it inside a wrapper, if there are several ranks.
+            self._model = model
         return model
 
     def build_criterion(self, cfg: Any) -> Any:
-        reads_reference = self._reads_reference
         criterion = super().build_criterion(cfg)
-        if reads_reference and self.reward_end_token is not None:
+        if self.reward_end_token is not None and self._model and self._model.reads_reference:
             raise UserError(
                 "gru_autoencoder reads the reference, so it cannot be the target of RL. "
                 "Give its checkpoint to --behaviour-path, and train another --arch."
@@ -150,6 +159,9 @@ class CaptioningTask(FairseqTask):
     def _check_training(self, cfg: Any) -> None:
         """Catch mistakes now: later they would end in a traceback and leave a `crash.pt`."""
         check_training_flags(cfg)
+        if cfg.distributed_training.ddp_backend in ("c10d", "pytorch_ddp"):
+            # It fails on CPUs, and misses the gradients of a criterion that calls the decoder directly.
+            cfg.distributed_training.ddp_backend = "legacy_ddp"
         # Broadcasting a checkpoint would have to unpickle it.
         cfg.checkpoint.load_checkpoint_on_all_dp_ranks = True
         checkpoint, self.resumes = checkpoints.starting_checkpoint(cfg.checkpoint, self.data_description)
@@ -178,17 +190,9 @@ class CaptioningTask(FairseqTask):
     ) -> tuple[Tensor, Any, dict[str, Any]]:
         model.train()
         model.set_num_updates(update_num)
-        if distributed.is_initialized():
-            # fairseq seeds every rank alike, so they would all draw the same noise.
-            torch.manual_seed(int(torch.randint(2**31, ())) + distributed.get_rank())
-        precision = torch.bfloat16 if self.cfg.bfloat16 else torch.float16
-        mixed = self.cfg.bfloat16 or isinstance(optimizer, AMPOptimizer)
-        with torch.autocast(sample["target"].device.type, precision, enabled=mixed):
-            loss, sample_size, log = criterion(model, sample)
-        optimizer.backward(loss * (not ignore_grad))
-        if self.behaviour:
-            self.behaviour.backward(ignore_grad)
-        return loss, sample_size, log
+        if self.updater is None or self.updater.optimiser is not optimizer:
+            self.updater = Updater(self.cfg, self._model, criterion, optimizer, self._dictionary.pad())
+        return self.updater(sample, ignore_grad)
 
     def optimizer_step(self, optimizer: Any, model: Any, update_num: int) -> None:
         super().optimizer_step(optimizer, model, update_num)

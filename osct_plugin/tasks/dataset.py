@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from fairseq.data import Dictionary, FairseqDataset
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from osct_plugin.data.features import FeatureFile
 from osct_plugin.data.folder import DICTIONARY, DataFolder
@@ -23,6 +22,13 @@ def encode(tokens: Sequence[str], dictionary: Dictionary) -> list[int]:
     """Token ids. The unknown token is the last special one, so a "</s>" in a caption is unknown too."""
     indices, unknown = dictionary.indices, dictionary.unk()
     return [max(indices.get(token, unknown), unknown) for token in tokens]
+
+
+def _stacked(arrays: list[np.ndarray], padding: int) -> Tensor:
+    stack = np.full((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), padding, arrays[0].dtype)
+    for row, array in zip(stack, arrays, strict=True):
+        row[: len(array)] = array
+    return torch.from_numpy(stack)
 
 
 class CaptionDataset(FairseqDataset):
@@ -65,7 +71,7 @@ class CaptionDataset(FairseqDataset):
         if self.shuffle:
             self.epoch = epoch
 
-    def __getitem__(self, index: int) -> tuple[int, Tensor, Tensor]:
+    def __getitem__(self, index: int) -> tuple[int, np.ndarray, np.ndarray]:
         if self.per_reference:
             row, reference = self._owner[index], index
         else:
@@ -74,26 +80,25 @@ class CaptionDataset(FairseqDataset):
             turn = self.epoch + index if self.shuffle else 0
             row, reference = index, first + turn % (end - first)
         tokens = self._tokens[self._first_token[reference] : self._first_token[reference + 1]]
-        return int(row), torch.from_numpy(self.features[self.ids[row]]), torch.from_numpy(tokens).long()
+        return int(row), self.features[self.ids[row]], tokens.astype(np.int64)
 
-    def collater(self, samples: list[tuple[int, Tensor, Tensor]]) -> dict[str, Any]:
+    def collater(self, samples: list[tuple[int, np.ndarray, np.ndarray]]) -> dict[str, Any]:
+        """In NumPy: torch would start a second pool of threads here, which halves a small CPU's speed."""
         if not samples:
             return {}
         rows, regions, targets = map(list, zip(*samples, strict=True))
-        features = pad_sequence(regions, batch_first=True)
-        counts = torch.tensor([len(image) for image in regions])
-        target = pad_sequence(targets, batch_first=True, padding_value=self.pad)
-        previous = torch.nn.functional.pad(target[:, :-1], (1, 0), value=self.end)
+        previous = [np.append(self.end, tokens[:-1]) for tokens in targets]
+        target = _stacked(targets, self.pad)
         return {
             "id": torch.tensor(rows),
             "split": self.split,
             "nsentences": len(rows),
             "ntokens": sum(map(len, targets)),
             "net_input": {
-                "features": features,
-                "padding_mask": torch.arange(features.size(1)) >= counts.unsqueeze(1),
+                "features": _stacked(regions, 0),
+                "padding_mask": _stacked([np.zeros(len(image), bool) for image in regions], True),
                 "reference": target,
-                "prev_output_tokens": previous.masked_fill(target == self.pad, self.pad),
+                "prev_output_tokens": _stacked(previous, self.pad),
             },
             "target": target,
             "references": self.scorer and self.scorer.corpus.select(rows),

@@ -8,7 +8,15 @@ from osct_plugin.errors import UserError
 def check_training_flags(cfg: Any) -> None:
     """Take the whole config of a training run."""
     if cfg.common.bf16:
-        raise UserError("fairseq's --bf16 is for TPUs. Use --bfloat16.")
+        raise UserError("fairseq's --bf16 is for TPUs. Use --precision bfloat16.")
+    if (
+        cfg.common.fp16 or cfg.common.amp or cfg.common.memory_efficient_fp16
+    ) and cfg.task.precision != "auto":
+        raise UserError("--fp16 and --amp choose the precision themselves. Leave out them or --precision.")
+    if cfg.distributed_training.ddp_backend in ("fully_sharded", "slowmo") or cfg.optimization.use_bmuf:
+        raise UserError(
+            "osct averages gradients over all ranks at every update. Use --ddp-backend legacy_ddp."
+        )
     if cfg.dataset.train_subset in cfg.dataset.valid_subset.split(","):
         raise UserError(
             "--valid-subset cannot be the training split. "

@@ -1,0 +1,105 @@
+"""How a batch becomes gradients: the precision, the backward passes and, on a GPU, the CUDA graph."""
+
+import logging
+from typing import Any
+
+import torch
+from fairseq.optim.amp_optimizer import AMPOptimizer
+from torch import Tensor, distributed
+from torch.nn import functional
+
+from osct_plugin.compat import speed
+from osct_plugin.hardware import has_fast_bfloat16
+from osct_plugin.metrics.ngram_scores import NO_WORD
+from osct_plugin.rl.graphs import ReplayedPass, Tensors
+
+logger = logging.getLogger(__name__)
+
+_PADDING: dict[str, tuple[float, int]] = {"features": (0, 1), "padding_mask": (True, 1), "target": (0, 0)}
+_PADDING |= {"words": (NO_WORD, 2), "present": (False, 1), "norms": (0, 1)}
+
+
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+class Updater:
+    def __init__(self, cfg: Any, model: Any, criterion: Any, optimiser: Any, pad: int) -> None:
+        """Take the task's config, and what the trainer hands to `train_step`."""
+        self._model, self._criterion, self.optimiser = model, criterion, optimiser
+        self._behaviour = getattr(criterion, "behaviour", None)
+        weights = next(model.parameters())
+        self._device = weights.device
+        scales_loss = isinstance(optimiser, AMPOptimizer) or weights.dtype != torch.float32
+        self._autocast = torch.float16 if isinstance(optimiser, AMPOptimizer) else None
+        automatic = cfg.precision == "auto" and not (cfg.eager or scales_loss)
+        if cfg.precision == "bfloat16" or (automatic and has_fast_bfloat16(self._device)):
+            self._autocast = torch.bfloat16
+        if not cfg.eager:
+            speed.fuse_optimiser(optimiser)
+            if weights.is_cpu:
+                speed.keep_freed_memory()
+
+        self._replayed: ReplayedPass | None = None
+        self._split, self._pad = "", pad
+        models = [model, self._behaviour.model] if self._behaviour else [model]
+        self._trained = [
+            weights for model in models for weights in model.parameters() if weights.requires_grad
+        ]
+        if (
+            can_capture(self._device)
+            and not (cfg.eager or scales_loss)
+            and getattr(criterion, "capturable", False)
+        ):
+            self._replayed = ReplayedPass(self._gradients, _PADDING)
+        precision = str(self._autocast or weights.dtype).removeprefix("torch.")
+        self.description = f"{precision}, as a CUDA graph" if self._replayed else precision
+        logger.info(f"updates run in {self.description}")
+
+    def __call__(self, sample: dict[str, Any], ignore_grad: bool) -> tuple[Tensor, Any, dict[str, Any]]:
+        """Add the batch's gradients to those of the target and of a tracking policy."""
+        if distributed.is_initialized():
+            # fairseq seeds every rank alike, so they would all draw the same noise.
+            torch.manual_seed(int(torch.randint(2**31, ())) + distributed.get_rank())
+        if self._replayed:
+            return self._replay(self._replayed, sample, ignore_grad)
+        loss, sample_size, log = self._forward(sample)
+        self.optimiser.backward(loss * (not ignore_grad))
+        if self._behaviour:
+            self._behaviour.backward(ignore_grad)
+        return loss, sample_size, log
+
+    def _forward(self, sample: dict[str, Any]) -> tuple[Tensor, Any, dict[str, Any]]:
+        with torch.autocast(self._device.type, self._autocast, enabled=self._autocast is not None):
+            return self._criterion(self._model, sample)
+
+    def _replay(
+        self, replayed: ReplayedPass, sample: dict[str, Any], ignore_grad: bool
+    ) -> tuple[Tensor, Any, dict[str, Any]]:
+        self._split = sample["split"]
+        regions = {name: sample["net_input"][name] for name in ("features", "padding_mask")}
+        room = self._model.decoder.max_length - sample["target"].size(1)
+        target = functional.pad(sample["target"], (0, room), value=self._pad)
+        gradients, log = replayed({**regions, "target": target, **sample["references"]})
+        for weights, gradient in zip(
+            self._trained, torch._foreach_mul(gradients, 1 - ignore_grad), strict=True
+        ):
+            weights.grad = gradient if weights.grad is None else weights.grad.add_(gradient)
+        if self._behaviour:
+            self._behaviour.batches += 1
+        return log["loss"], sample["nsentences"], log | {"ntokens": sample["ntokens"]}
+
+    def _gradients(self, batch: Tensors) -> tuple[list[Tensor], dict[str, Any]]:
+        target, features = batch["target"], batch["features"]
+        sample = {
+            "split": self._split,
+            "nsentences": len(target),
+            "ntokens": 0,
+            "net_input": {"features": features, "padding_mask": batch["padding_mask"], "reference": target},
+            "target": target,
+            "references": {name: batch[name] for name in ("words", "present", "norms")},
+        }
+        loss, _, log = self._forward(sample)
+        if self._behaviour and self._behaviour.tracks:
+            loss = loss + self._behaviour.take_loss()
+        return [gradient.contiguous() for gradient in torch.autograd.grad(loss, self._trained)], log

@@ -1,0 +1,52 @@
+"""Seeded synthetic DATA folders of the benchmark's sizes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from osct_plugin.data import folder, tokeniser
+from osct_plugin.data.captions import CaptionedImage
+from osct_plugin.data.features import write_features
+
+WORDS = 10_000
+
+
+@dataclass(frozen=True)
+class Workload:
+    tokens: int
+    feature_width: int
+    references: int
+    cpu_batch: int
+    gpu_batch: int = 20
+    regions: int = 50
+
+
+WORKLOADS = {
+    "captions": Workload(20, 2048, 5, cpu_batch=10),
+    "paragraphs": Workload(100, 4096, 1, cpu_batch=2),
+}
+
+
+def write_workload(path: Path, workload: Workload, images: int) -> None:
+    """Words follow Zipf's law, so that n-grams recur as in real text. Every reference fills the limit."""
+    generator = np.random.default_rng(1)
+    words = np.array([f"w{rank}" for rank in range(WORDS)])
+    shares = 1 / np.arange(1, WORDS + 1)
+    shape = (images, workload.references, workload.tokens)
+    texts = generator.choice(WORDS, shape, p=shares / shares.sum())
+    held_out = min(images // 20, 5000)
+    splits = ["train"] * (images - held_out) + ["valid"] * held_out
+    captioned = [
+        CaptionedImage(str(row), [" ".join(text) for text in words[texts[row]].tolist()], split=split)
+        for row, split in enumerate(splits)
+    ]
+    counts = {split: {"images": splits.count(split)} for split in ("train", "valid")}
+    width = workload.feature_width
+    manifest = folder.Manifest(tokeniser.NAME, {"name": "synthetic"}, width, workload.tokens, counts)
+    noise = generator.standard_normal((workload.regions + 1000, width), np.float32).astype(np.float16)
+    regions = (noise[row % 1000 :][: workload.regions] for row in range(images))
+    with folder.staged(path) as staging:
+        ids = [image.id for image in captioned]
+        write_features(staging / folder.FEATURES, ids, [workload.regions] * images, width, regions)
+        folder.write_text_files(staging, manifest, captioned, dict.fromkeys(words.tolist(), 1))
