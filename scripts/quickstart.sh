@@ -18,12 +18,11 @@ train xe "${WARM_START[@]}" --arch $TARGET --criterion cross_entropy --weight-de
 if [[ $RECIPE == paper ]]; then
   train behaviour "${BEHAVIOUR[@]}" --arch gru_autoencoder_small --criterion cross_entropy
   # The config is the paper's. Only the model's size and the most updates are the quickstart's.
-  stage offpolicy fairseq-hydra-train --config-dir "$ROOT/configs" --config-name offpolicy_paper \
+  stage offpolicy 20 fairseq-hydra-train --config-dir "$ROOT/configs" --config-name offpolicy_paper \
     "task.data='$RUN/data'" "model._name=$TARGET" "optimization.max_update=${RL[0]}" \
     "checkpoint.finetune_from_model='$RUN/xe/checkpoint_best.pt'" "checkpoint.save_dir='$RUN/offpolicy'" \
     "criterion.behaviour_path='$RUN/behaviour/checkpoint_best.pt'" \
-    "hydra.job_logging.handlers.file.filename='$RUN/offpolicy/hydra.log'" \
-    dataset.num_workers=0 distributed_training.distributed_world_size=1
+    "hydra.job_logging.handlers.file.filename='$RUN/offpolicy/hydra.log'" dataset.num_workers=0
 else
   train behaviour "${BEHAVIOUR[@]}" --arch gru_captioner_small --criterion cross_entropy
   fine_tune offpolicy "${RL[@]}" --criterion offpolicy_scst --behaviour-path "$RUN/behaviour/checkpoint_best.pt"

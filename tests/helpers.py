@@ -134,7 +134,7 @@ def generate(run, sample, models=None, **options):
 
 
 def log_policy(model, words, context, temperature=1):
-    """The log-distribution (images, samples, length, vocabulary) that each word faced, by plain operations."""
+    """The log-distribution (images, samples, length, vocabulary) that each word faced, in plain steps."""
     packing = Packing(words.shape)
     logits = model.decoder.policy_logits(model.decoder.along(words, context, packing), temperature)
     return packing.unpack(logits.float().log_softmax(dim=1))

@@ -30,7 +30,7 @@ def script(tmp_path):
     def script(name, *arguments, **env):
         calls = tmp_path / "calls"
         calls.write_text("")
-        env = {**os.environ, "CALLS": str(calls), **env}
+        env = {**os.environ, "CALLS": str(calls), "GPUS": "0", **env}
         command = [checkout / "scripts" / name, *arguments]
         result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         result.calls = [line.split("\t")[:-1] for line in calls.read_text().splitlines()]
@@ -69,6 +69,14 @@ def test_a_stage_finished_with_other_settings_is_not_passed_off_as_new(script, t
     stages.write_text(stages.read_text().replace("  RL=(", "  RL=(1"))
     result = script("quickstart.sh")
     assert result.returncode != 0 and "runs/demo/offpolicy was trained with other settings" in result.stderr
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(0, (32, 1, 12, 1)), (3, (16, 2, 4, 3)), (8, (4, 8, 2, 6))])
+def test_the_total_batch_size_is_kept_on_any_number_of_gpus(script, gpus, expected):
+    xe, _, rl = (call for call in script("quickstart.sh", GPUS=str(gpus)).calls if "--save-dir" in call)
+    flags = ("--batch-size", "--distributed-world-size")
+    assert tuple(int(call[call.index(flag) + 1]) for call in (xe, rl) for flag in flags) == expected
+    assert script("quickstart.sh", GPUS="2").returncode == 0
 
 
 def test_the_papers_recipe_uses_its_config_and_its_own_folder(script):

@@ -86,6 +86,21 @@ def test_the_papers_configs_run_under_hydra(animals, warm_start, tmp_path):
     assert "tracking_policy" not in state["task_state"]
 
 
+@pytest.mark.parametrize("setting", ["ed_3gram", "ed_4gram", "att_3gram", "att_4gram", "att_lstm"])
+def test_the_second_papers_configs_run_under_hydra(animals, neural_lm, tmp_path, setting):
+    model, prior = setting.split("_")
+    arguments = ["--config-dir", ROOT / "configs", "--config-name", f"prior_paper_{setting}"]
+    arguments += [f"task.data={animals}", "+model.width=8", "optimization.max_update=5", "dataset.num_workers=0"]
+    arguments += [f"task.prior_path={neural_lm}"] if prior == "lstm" else []
+    output = command("fairseq-hydra-train", *arguments, cwd=tmp_path).stdout
+    shown = "prior-threshold-cap 0.01" if prior == "lstm" else f"order {prior[0]} --prior-min-count 5"
+    assert f"{shown} applies to sampling\n" in output and "end-token:no" in output
+    cfg = load(tmp_path / "checkpoints")["cfg"]
+    assert cfg["model"]["_name"] == {"ed": "show_tell", "att": "show_attend_tell"}[model]
+    recipe = {"samples": 10, "keep_samples": "best", "rl_weight": 1, "prior_gradient": "unmasked"}
+    assert recipe.items() <= cfg["criterion"].items() and cfg["lr_scheduler"]["lr_shrink"] == 0.2
+
+
 @pytest.mark.parametrize("precision", ["--precision bfloat16", "--amp", "--fp16 --fp16-init-scale 4"])
 def test_half_precision_trains(animals, warm_start, gru, tmp_path, precision):
     result = train(

@@ -5,6 +5,7 @@ from argparse import ArgumentParser
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Optional
 
@@ -65,6 +66,7 @@ class CaptioningTask(FairseqTask):
         self.features = FeatureFile(self.folder.path / FEATURES)
         self.feature_width, self.max_length = self.features.width, self.folder.manifest.max_length
         self.data_description = checkpoints.describe_data(self.folder.manifest, self._dictionary)
+        self._tokenised: dict[str, dict[str, list[list[str]]]] = {}
 
         self.start: dict[str, Any] | None = None
         """The `task_state` of the checkpoint that training starts from."""
@@ -97,8 +99,15 @@ class CaptioningTask(FairseqTask):
         model = LanguageModel(Path(self.cfg.perplexity_lm)) if self.cfg.perplexity_lm else None
         return Validator(self._dictionary, self._training_texts(), model)
 
+    def _references(self, split: str) -> dict[str, list[list[str]]]:
+        """The tokens of each image's references. The dataset, a prior and validation all need training's."""
+        if split not in self._tokenised:
+            images = self.folder.images(split)
+            self._tokenised[split] = {image.id: [*map(model_tokens, image.references)] for image in images}
+        return self._tokenised[split]
+
     def _training_texts(self) -> Iterator[list[str]]:
-        return (model_tokens(text) for image in self.folder.images("train") for text in image.references)
+        return chain.from_iterable(self._references("train").values())
 
     @property
     def source_dictionary(self) -> None:
@@ -113,14 +122,13 @@ class CaptioningTask(FairseqTask):
         return False
 
     def load_dataset(self, split: str, **kwargs: Any) -> None:
-        images = self.folder.images(split)
-        references = [[model_tokens(text) for text in image.references] for image in images]
+        ids, references = [*self._references(split)], [*self._references(split).values()]
         # Only the trainer's call for its training data names a data_selector.
         training = "data_selector" in kwargs
         end_token = self.reward_end_token if training else False
         dataset = self.datasets[split] = CaptionDataset(
             split,
-            [image.id for image in images],
+            ids,
             references,
             self.features,
             self._dictionary,
@@ -130,7 +138,7 @@ class CaptioningTask(FairseqTask):
             scorer=None if end_token is None else TokenScorer(references, self._dictionary, end_token),
         )
         logger.info(
-            f"{split}: {len(images):,} images and {sum(map(len, references)):,} references, "
+            f"{split}: {len(ids):,} images and {sum(map(len, references)):,} references, "
             f"of which {dataset.cut_references:,} are cut at {self.max_length} tokens"
         )
 

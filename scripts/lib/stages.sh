@@ -7,9 +7,9 @@ TARGET=meshed_transformer_small
 # Sized for two CPU cores, and chosen on the validation splits. A stage is (updates, batch size, peak rate).
 demo_settings() {
   FEATURES=(--extractor patches)
-  WARM_START=(1125 32 3e-3)
-  BEHAVIOUR=(500 32 4e-3)
-  RL=(200 12 3e-4)
+  WARM_START=(1875 32 3e-3)
+  BEHAVIOUR=(750 32 4e-3)
+  RL=(300 12 3e-4)
 }
 photo_settings() {
   FEATURES=(--image-size 168)
@@ -54,6 +54,7 @@ start() {
 
   "$ROOT/scripts/setup.sh"
   export PATH="$ROOT/.venv/bin:$PATH"
+  GPUS=${GPUS:-$(python -c 'import torch; print(torch.cuda.device_count())')}
 
   # Resuming with other inputs would report the earlier run's models as this one's.
   local inputs="$source with the $RECIPE recipe"
@@ -68,9 +69,9 @@ run() {
   "$@"
 }
 
-# stage NAME COMMAND...: trains RUN/NAME, unless that is done. fairseq would add an update to a finished run.
+# stage NAME BATCH_SIZE COMMAND...: trains RUN/NAME, unless that is done, as fairseq would add an update.
 stage() {
-  local folder=$RUN/$1
+  local folder=$RUN/$1 batch_size=$2 ranks=$((GPUS > 1 ? GPUS : 1))
   shift
   local settings=${*//"$RUN"\//}
   settings=${settings//"$ROOT"/}
@@ -78,8 +79,15 @@ stage() {
     [[ $(<"$folder/finished") == "$settings" ]] && return
     fail "$folder was trained with other settings. Delete it and the stages after it, or give another --out."
   fi
+  shift
+
+  # fairseq's batch size is each rank's. The total is kept, on as many GPUs as can share it evenly.
+  while ((batch_size % ranks)); do ranks=$((ranks - 1)); done
+  local shares=(--batch-size $((batch_size / ranks)) --distributed-world-size $ranks)
+  [[ $1 == fairseq-train ]] ||
+    shares=("dataset.batch_size=${shares[1]}" "distributed_training.distributed_world_size=$ranks")
   mkdir -p -- "$folder"
-  run "$@" | tee -a "$folder/train.log" | { grep --line-buffered -E 'train_inner|valid on|osct_plugin\.[a-z]|WARN|ERROR' || true; }
+  run "$@" "${shares[@]}" | tee -a "$folder/train.log" | { grep --line-buffered -E 'train_inner|valid on|osct_plugin\.[a-z]|WARN|ERROR' || true; }
   echo "$settings" >"$folder/finished"
 }
 
@@ -87,12 +95,11 @@ stage() {
 train() {
   local name=$1 updates=$2 batch_size=$3 rate=$4
   shift 4
-  stage "$name" fairseq-train "$RUN/data" "${PLUGIN[@]}" "$@" \
-    --optimizer adam --adam-betas 0.9,0.98 --clip-norm 1 --batch-size "$batch_size" --max-update "$updates" \
+  stage "$name" "$batch_size" fairseq-train "$RUN/data" "${PLUGIN[@]}" "$@" \
+    --optimizer adam --adam-betas 0.9,0.98 --clip-norm 1 --max-update "$updates" \
     --lr "$rate" --lr-scheduler polynomial_decay --warmup-updates $((updates / 20)) --total-num-update "$updates" \
     --best-checkpoint-metric cider --maximize-best-checkpoint-metric --batch-size-valid 100 \
-    --save-dir "$RUN/$name" --no-epoch-checkpoints --log-format simple --log-interval 50 \
-    --num-workers 0 --distributed-world-size 1
+    --save-dir "$RUN/$name" --no-epoch-checkpoints --log-format simple --log-interval 50 --num-workers 0
 }
 
 # fine_tune NAME UPDATES BATCH_SIZE RATE FLAG...: continues from the warm start.
