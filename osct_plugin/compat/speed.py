@@ -1,6 +1,7 @@
 """Faster forms of what fairseq and the C library do in every update."""
 
 import ctypes
+import os
 import platform
 from functools import partial
 from typing import Any
@@ -72,3 +73,8 @@ def keep_freed_memory() -> None:
         trim_threshold, most_mappings = -1, -4
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
         ctypes.CDLL(None).mallopt(most_mappings, 0)
+
+
+def use_huge_pages() -> None:
+    """Each decoding step reads all the weights, which is faster so. It must precede torch's first tensor."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -20,8 +20,10 @@ def attend(
     mask = None if present is None else present[:, None, None]
     queries = split_heads(queries, keys.size(1))
     if not queries.is_cpu or keys.dtype == torch.float32:
-        mixed = functional.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
-        return mixed.transpose(1, 2).flatten(2)
+        mixed = functional.scaled_dot_product_attention(
+            queries.to(keys.dtype), keys, values, mask, is_causal=causal
+        )
+        return mixed.to(queries.dtype).transpose(1, 2).flatten(2)
     # In half precision, a CPU's fused kernel takes several times as long as the plain products.
     scores = (queries / math.sqrt(queries.size(3))) @ keys.transpose(2, 3)
     if causal:
@@ -55,19 +57,28 @@ def sinusoids(length: int, width: int) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)
 
 
+def packed(weight: Tensor) -> Tensor:
+    """A matrix laid out for a CPU's bfloat16 kernel, which otherwise does that in every call."""
+    return torch.ops.mkldnn._reorder_linear_weight.default(weight)
+
+
+def packed_linear(vectors: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(vectors, weight, bias, "none", [], "")
+
+
 class Linear(nn.Linear):
     _packed: Tensor | None = None
 
     def prepack(self) -> None:
-        """Lay the present weights out for a CPU's bfloat16 kernel, which otherwise does so in every call."""
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight)
+        """Use the present weights, `packed`, from now on."""
+        self._packed = packed(self.weight)
 
     def forward(self, vectors: Tensor, bias: Tensor | None = None) -> Tensor:
         """`bias` stands in for the layer's own."""
         bias = self.bias if bias is None else bias
         if self._packed is None:
             return functional.linear(vectors, self.weight, bias)
-        return torch.ops.mkldnn._linear_pointwise(vectors, self._packed, bias, "none", [], "")
+        return packed_linear(vectors, self._packed, bias)
 
 
 def linear(inputs: int, outputs: int, parts: int = 1, bias: bool = True) -> Linear:

@@ -16,6 +16,8 @@ from osct_plugin.models.layers import (
     FeedForward,
     attend,
     linear,
+    packed,
+    packed_linear,
     region_projection,
     sinusoids,
     split_heads,
@@ -88,6 +90,7 @@ class MeshedLayer(nn.Module):
         self.gate_self = linear(width, width, parts=self.levels)
         self.gate_self.weight.data.copy_(gates[:, :width])
         self.gate_cross = nn.Parameter(gates[:, width:].reshape(self.levels, width, width).clone())
+        self._packed_gates: list[Tensor] = []
         self.feed_forward = FeedForward(width, cfg.feed_forward_width, cfg.dropout)
 
     def image_memory(self, levels: Tensor) -> list[Tensor]:
@@ -115,8 +118,18 @@ class MeshedLayer(nn.Module):
         """
         words = self.finish_self(words, self._attend_to_words(words, packing, cache))
         seen = self.finish_cross(words.unsqueeze(1), self._attend_to_levels(words, memory, present, packing))
-        gates = self.gate_self(words).view_as(seen) + torch.einsum("cli,loi->clo", seen, self.gate_cross)
+        gates = self.gate_self(words).view_as(seen) + self._gates_from(seen)
         return self.feed_forward((gates.sigmoid() * seen).sum(dim=1) / math.sqrt(self.levels))
+
+    def prepack(self) -> None:
+        """As `Linear.prepack`."""
+        self._packed_gates = [*map(packed, self.gate_cross)]
+
+    def _gates_from(self, seen: Tensor) -> Tensor:
+        if not self._packed_gates:
+            return torch.einsum("cli,loi->clo", seen, self.gate_cross)
+        levels = zip(seen.unbind(1), self._packed_gates, strict=True)
+        return torch.stack([packed_linear(level, gate, None) for level, gate in levels], dim=1)
 
     def _attend_to_words(self, words: Tensor, packing: Packing, cache: Tensor | None) -> Tensor:
         width = words.size(1)
@@ -128,7 +141,7 @@ class MeshedLayer(nn.Module):
             cache[:, :, -1:] = keys_values
             keys_values = cache
         keys, values = keys_values.chunk(2, dim=1)
-        mixed = attend(queries.to(keys.dtype), keys, values, causal=cache is None).to(queries.dtype)
+        mixed = attend(queries, keys, values, causal=cache is None)
         return packing.pack(mixed.reshape(*packing.shape, width))
 
     def _attend_to_levels(

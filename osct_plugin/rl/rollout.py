@@ -10,13 +10,10 @@ from torch.nn.utils import parametrize
 
 from osct_plugin.hardware import has_fast_bfloat16
 from osct_plugin.models.base import CaptionDecoder, Tensors
-from osct_plugin.models.layers import Linear
 from osct_plugin.models.packing import Packing
 from osct_plugin.priors.constraint import Constraint
 
 
-@torch.no_grad()
-@parametrize.cached()
 def roll_out(
     decoder: CaptionDecoder,
     context: Tensors,
@@ -32,6 +29,20 @@ def roll_out(
     Returns:
         Tokens (images, sampled + greedy, length), padded after the end token. A cut text has no end token.
     """
+    with torch.inference_mode(), parametrize.cached():
+        words = _steps(decoder, context, sampled, greedy, temperature, constraint)
+    # Joined out here, so that the rescoring may keep them for its backward pass.
+    return torch.cat(words, dim=2)
+
+
+def _steps(
+    decoder: CaptionDecoder,
+    context: Tensors,
+    sampled: int,
+    greedy: bool,
+    temperature: float,
+    constraint: Constraint | None,
+) -> list[Tensor]:
     pad, end = decoder.dictionary.pad(), decoder.dictionary.eos()
     part = next(iter(context.values()))
     previous = torch.full((len(part), sampled + greedy, 1), end, device=part.device)
@@ -60,7 +71,7 @@ def roll_out(
         unfinished = unfinished & (previous != end)
         if unfinished.is_cpu and not unfinished.any():
             break
-    return torch.cat(texts[1:], dim=2)
+    return texts[1:]
 
 
 def draw_words(logits: Tensor) -> Tensor:
@@ -99,8 +110,7 @@ class Sampler:
         torch._foreach_copy_(list(self._twin.parameters()), list(decoder.parameters()))
         if (device, half) == ("cpu", torch.bfloat16) and has_fast_bfloat16(decoder.banned.device):
             for layer in self._twin.modules():
-                if isinstance(layer, Linear):
-                    layer.prepack()
+                getattr(layer, "prepack", lambda: None)()
         context = {
             name: part.to(half) if part.is_floating_point() else part for name, part in context.items()
         }

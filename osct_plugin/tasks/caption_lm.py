@@ -1,6 +1,7 @@
 """`caption_lm`: fairseq's language modelling on a DATA folder's references, to train a neural prior."""
 
 from argparse import ArgumentParser
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +36,13 @@ class CaptionLanguageModelling(LanguageModelingTask):
         """An item is one reference, which starts from the end token as a captioner's text does."""
         pad, end = self.dictionary.pad(), self.dictionary.eos()
         texts = [
-            torch.tensor([*encode(model_tokens(text), self.dictionary), end])
+            [*encode(model_tokens(text), self.dictionary), end]
             for image in DataFolder(Path(self.args.data)).images(split)
             for text in image.references
         ]
         sizes = np.array([*map(len, texts)])
-        blocks = TokenBlockDataset(texts, sizes, None, pad, end, break_mode="eos", include_targets=True)
+        tokens = torch.tensor([*chain.from_iterable(texts)]).split(sizes.tolist())
+        blocks = TokenBlockDataset(tokens, sizes, None, pad, end, break_mode="eos", include_targets=True)
         self.datasets[split] = MonolingualDataset(
             blocks, sizes, self.dictionary, shuffle=True, targets=["future"]
         )
