@@ -1,5 +1,6 @@
 """How a user's mistake reaches the user: one message and no traceback."""
 
+import errno
 import re
 import sys
 from collections.abc import Sequence
@@ -38,6 +39,8 @@ def report_user_errors() -> None:
 def _mistake_behind(error: BaseException) -> str | None:
     if isinstance(error, UserError):
         return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{error}. Free some space, and run the same command again."
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
     # fairseq's commands check their flags with assertions.
     if isinstance(error, AssertionError) and frames[-1].f_globals["__name__"].startswith("fairseq_cli."):

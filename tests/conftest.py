@@ -1,10 +1,16 @@
+import shutil
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import settings
+from PIL import Image
+from playwright.sync_api import sync_playwright
 
 import osct_plugin.register  # noqa: F401
-from helpers import trained, write_animals
+from helpers import HOSTILE, PLUGIN, osct, train, trained, write_animals
 from osct_plugin.cli.main import main
+from osct_plugin.data.spreadsheet import write_csv
 from programs import command
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -49,3 +55,59 @@ def neural_lm(animals):
         animals.parent / "lm",
     )
     return animals.parent / "lm/checkpoint_last.pt"
+
+
+@pytest.fixture(scope="session")
+def demo_run(tmp_path_factory):
+    """A run as the quickstart leaves one, with a prior and a repetition rule in generation."""
+    run = tmp_path_factory.mktemp("run")
+    osct("demo-data", run / "scenes", "--scenes", 200)
+    osct("prepare", run / "scenes", "--out", run / "data", "--extractor", "patches")
+    trained(run / "data", run / "xe", "meshed_transformer_tiny", 80)
+    start = run / "xe/checkpoint_best.pt"
+    flags = ["--criterion", "offpolicy_scst", "--finetune-from-model", start, "--behaviour-path", start]
+    flags += [
+        "--prior",
+        "ngram",
+        "--repetition",
+        "ban",
+        "--lr",
+        "1e-3",
+        "--tensorboard-logdir",
+        run / "board",
+    ]
+    train(run / "data", run / "rl", *flags, "--max-update", 20, "--batch-size", 8, fresh=True)
+    for stage in (run / "xe", run / "rl"):
+        flags = ["--path", stage / "checkpoint_best.pt", "--beam", 2, "--batch-size", 7, "--num-workers", 0]
+        command("fairseq-generate", run / "data", *PLUGIN, *flags, "--results-path", stage)
+    return run
+
+
+@pytest.fixture(scope="session")
+def hostile(tmp_path_factory):
+    """Photos whose names and captions are markup."""
+    folder = tmp_path_factory.mktemp("hostile")
+    ids = [f'"><img src=x onerror=alert({number})>$(id).png' for number in range(4)]
+    for name in ids:
+        Image.new("RGB", (9, 9)).save(folder / name)
+    rows = zip(ids, [HOSTILE] * 4, ["train", "val", "test", "test"], strict=True)
+    write_csv(folder / "captions.csv", ["image", "caption", "split"], rows)
+    osct("prepare", folder, "--out", folder / "data", "--extractor", "patches", "--min-count", 1)
+    return SimpleNamespace(ids=ids, captions=folder / "captions.csv", data=folder / "data")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def page(browser):
+    """A tab that notes what it `requested`, and its `complaints`: errors, blocked loads and dialogs."""
+    with browser.new_page() as page:
+        page.requested, page.complaints = [], []
+        page.on("request", lambda request: page.requested.append(request.url))
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda complaint: page.complaints.append(complaint))
+        yield page

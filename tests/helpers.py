@@ -14,9 +14,11 @@ from fairseq.dataclass.configs import GenerationConfig
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from omegaconf import OmegaConf, open_dict
 
-from osct_plugin.data import folder, tokeniser
+from osct_plugin.cli.main import main
+from osct_plugin.data import tokeniser
 from osct_plugin.data.captions import SPLITS, CaptionedImage
-from osct_plugin.data.features import write_features
+from osct_plugin.data.features import FeatureSource
+from osct_plugin.data.prepare import TextSummary, write_folder
 from osct_plugin.models.packing import Packing
 from programs import command
 
@@ -27,6 +29,7 @@ TRAINING = [
     *("--log-format", "json", "--log-interval", "10", "--no-epoch-checkpoints"),
     *("--best-checkpoint-metric", "cider", "--maximize-best-checkpoint-metric"),
 ]
+HOSTILE = '<script>alert(1)</script> =1+1 "$(id)" {{7*7}} ' + "long" * 60
 TARGETS = ["meshed_transformer", "show_tell", "show_attend_tell", "convcap"]
 ARCHITECTURES = [*TARGETS, "gru_captioner", "gru_autoencoder"]
 
@@ -49,14 +52,18 @@ def write_data(path, references, features, max_length=12, words=None):
         token for image in references["train"] for text in image for token in tokeniser.model_tokens(text)
     ]
     counts = {split: {"images": len(texts)} for split, texts in references.items()}
-    width = regions[0].shape[1]
-    manifest = folder.Manifest(tokeniser.NAME, {"name": "synthetic"}, width, max_length, counts)
-    with folder.staged(path) as staging:
-        write_features(
-            staging / folder.FEATURES, [i.id for i in images], [*map(len, regions)], width, regions
-        )
-        folder.write_text_files(staging, manifest, images, Counter(words or tokens))
+    text = TextSummary(Counter(words or tokens), max_length, counts)
+    write_folder(path, images, text, FeatureSource.of_arrays(regions))
     return path
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def osct(*arguments):
+    """Run the `osct` command in this process."""
+    main([*map(str, arguments)])
 
 
 def write_animals(path):

@@ -1,9 +1,12 @@
 """Runs the environment's programs. fairseq's fork from a process that has spent the seconds to import it."""
 
+import itertools
 import logging
 import multiprocessing
 import os
+import resource
 import runpy
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,17 +16,20 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["fairseq", "torch._dynamo"])
 
 
-def command(program, *arguments, cwd=None, check=True, env=None, fresh=False):
-    """Run a program, by default from outside the checkout. `fresh` asks for a new interpreter."""
+def command(program, *arguments, cwd=None, check=True, env=None, fresh=False, before=None):
+    """Run a program, by default from outside the checkout.
+
+    `fresh` asks for a new interpreter. `before` is a function and its arguments, to call in the fork first.
+    """
     argv = [str(Path(sys.executable).with_name(program)), *map(str, arguments)]
-    cwd, fresh = cwd or sys.prefix, fresh or env or not program.startswith("fairseq-")
+    cwd, fresh = cwd or sys.prefix, fresh or env or not (before or program.startswith("fairseq-"))
     if fresh:
         env = {**os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
         result = subprocess.run(argv, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
     else:
         with tempfile.TemporaryDirectory() as scratch:
             outputs = [Path(scratch, name) for name in ("stdout", "stderr")]
-            process = _FORKS.Process(target=_run, args=(argv, cwd, outputs))
+            process = _FORKS.Process(target=_run, args=(argv, cwd, outputs, before))
             process.start()
             process.join(600)
             process.kill()
@@ -34,7 +40,24 @@ def command(program, *arguments, cwd=None, check=True, env=None, fresh=False):
     return result
 
 
-def _run(argv, cwd, outputs):
+def die_at(folder, moment, events=("open", "os.rename", "os.remove")):
+    """kill -9 just before the given time that a file in `folder` is opened to write, moved or removed."""
+    changes = itertools.count(1)
+
+    def watch(event, details):
+        if event not in events or (event == "open" and not details[2] & (os.O_WRONLY | os.O_RDWR)):
+            return
+        if str(details[0]).startswith(str(folder)) and next(changes) == moment:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+
+
+def limit_file_size(size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def _run(argv, cwd, outputs, before):
     for descriptor, path in enumerate(outputs, start=1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
     os.chdir(cwd)
@@ -44,6 +67,8 @@ def _run(argv, cwd, outputs):
     if argv[0].endswith("-train"):
         # These set up their log before they import fairseq, which otherwise sets up its own.
         logging.root.handlers.clear()
+    if before:
+        before[0](*before[1:])
     try:
         runpy.run_path(argv[0], run_name="__main__")
     except Exception:

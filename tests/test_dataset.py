@@ -1,9 +1,11 @@
-import pickle
+import shutil
 
 import numpy as np
 import pytest
+import torch
+from torch.utils.data import DataLoader
 
-from helpers import batch, build, write_data
+from helpers import batch, build, contents, write_data
 from osct_plugin.errors import UserError
 
 REFERENCES = [["One cat.", "Two cats sit on a very long mat."], ["A dog."]]
@@ -43,9 +45,20 @@ def test_rl_counts_images_takes_their_references_in_turn_and_rewards_them_uncut(
     assert (batch(run, [0])["references"]["words"] >= 0).sum(dim=2).tolist() == [[3, 9]]
 
 
-def test_a_spawned_worker_can_take_the_dataset(data):
-    dataset = pickle.loads(pickle.dumps(build(data, "--criterion", "scst").task.dataset("train")))
-    assert dataset[1][1].tolist() == [[1, 1]]
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_loader_workers_make_the_same_batches_from_a_shared_read_only_folder(animals, tmp_path, start):
+    data = shutil.copytree(animals, tmp_path / "data")
+    for path in data.iterdir():
+        path.chmod(0o444)
+    before = contents(data)
+    ours, other_job = (build(data, "--criterion", "scst").task.dataset("train") for _ in range(2))
+    workers = DataLoader(ours, 70, collate_fn=ours.collater, num_workers=1, multiprocessing_context=start)
+    for found, expected in zip(
+        workers, DataLoader(other_job, 70, collate_fn=other_job.collater), strict=True
+    ):
+        assert found.pop("split") == expected.pop("split")
+        torch.testing.assert_close(found, expected)
+    assert contents(data) == before
 
 
 def test_an_unknown_split_is_named(data):

@@ -3,8 +3,8 @@ import re
 from helpers import ROOT
 from programs import command
 
-LAYERS = ["register", "cli", "criterions", "tasks", "rl", "models", "priors", "metrics", "data", "compat"]
-LAYERS += ["hardware", "options", "errors"]
+LAYERS = ["__init__", "cli", "web", "inference", "register", "criterions", "tasks", "rl", "models", "priors"]
+LAYERS += ["metrics", "data", "compat", "hardware", "options", "errors"]
 
 
 def test_imports_point_downwards():
@@ -15,6 +15,8 @@ def test_imports_point_downwards():
 
 
 def test_scoring_loads_no_torch():
-    modules = "osct_plugin.cli.main, osct_plugin.data.references, osct_plugin.metrics.meteor"
+    modules = (
+        "osct_plugin.cli.main, osct_plugin.metrics.scores, osct_plugin.web.report, osct_plugin.web.server"
+    )
     loaded = command("python", "-c", f"import sys, {modules}; print(*sys.modules)").stdout.split()
     assert "osct_plugin.metrics.scores" in loaded and "torch" not in loaded

@@ -1,16 +1,17 @@
+import csv
 import json
 import shutil
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
+from helpers import contents
 from osct_plugin.cli.main import main
-from osct_plugin.data.extractors import build_extractor
 from osct_plugin.data.features import FeatureFile
 from osct_plugin.data.folder import DataFolder
-from osct_plugin.data.images import find_images, load_pixels
+from osct_plugin.data.image_names import find_images
+from osct_plugin.data.images import load_photo, pixels_of
 from osct_plugin.errors import UserError
 
 
@@ -26,8 +27,8 @@ def prepare(source, *flags):
     return DataFolder(out)
 
 
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+def load_pixels(path, side):
+    return pixels_of(load_photo(path), side)
 
 
 def test_scenes_are_seeded_and_described_truly(scenes, tmp_path):
@@ -128,39 +129,89 @@ def test_a_rotated_photo_is_set_upright(tmp_path):
     assert load_pixels(tmp_path / "a.png", 2)[0].tolist() == [[0, 0], [0, 1]]
 
 
-@pytest.mark.parametrize(("kind", "leading"), [("dinov2", 1), ("vit", 1), ("resnet", 0)])
-def test_a_vision_model_gives_its_class_token_and_a_pooled_grid(tmp_path, kind, leading):
-    from transformers import AutoConfig, AutoModel
+def test_palette_and_upper_case_photos_in_nested_folders(tmp_path):
+    (tmp_path / "in/Été 2020").mkdir(parents=True)
+    names = ["Été 2020/my café.GIF", "b.JPG", "c.png"]
+    for name in names:
+        Image.new("RGB", (9, 9), (255, 0, 0)).convert("RGB" if "JPG" in name else "P").save(
+            tmp_path / "in" / name
+        )
+    (tmp_path / "in/captions.csv").write_text(
+        "image,caption\nmy café.GIF,Red\nb.jpg,Red\nc,Red\n", "utf-8-sig"
+    )
+    data = prepare(tmp_path / "in")
+    for key in ("my café.GIF", "b.jpg", "c"):
+        red, green = FeatureFile(data.path / "features.h5")[key][0, [0, 64]]
+        assert (red, green) == pytest.approx((1, -1), abs=0.02)
 
-    sizes = {
-        "hidden_size": 8,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "patch_size": 8,
-        "image_size": 64,
+
+def test_every_truncated_jpeg_is_named_before_extraction_or_skipped(scenes, capsys):
+    for name in ("00003", "00011"):
+        photo = scenes / f"images/{name}.png"
+        Image.open(photo).convert("RGB").save(photo, "JPEG")
+        photo.write_bytes(photo.read_bytes()[:-300])
+    with pytest.raises(UserError, match=r"00003\.png: image file is truncated.*00011\.png"):
+        prepare(scenes, "--extractor", "a/model-that-is-never-loaded")
+    assert sum(count["images"] for count in prepare(scenes, "--skip-missing").manifest.counts.values()) == 18
+    assert "Skipped: 2 image(s) with an unreadable photo" in capsys.readouterr().out
+
+
+def test_a_photo_past_the_limit_is_refused_by_its_header(tmp_path):
+    (tmp_path / "huge.ppm").write_bytes(b"P5 12000 12000 255 ")
+    with pytest.raises(UserError, match="12000 x 12000 is past the limit"):
+        load_photo(tmp_path / "huge.ppm")
+
+
+def test_postscript_named_as_a_photo_is_not_run(tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.jpg", "EPS")
+    with pytest.raises(UserError, match="none of JPEG"):
+        load_photo(tmp_path / "a.jpg")
+
+
+def test_one_photo_under_two_ids_cannot_be_in_two_splits(scenes):
+    rows = ["images/00001.png,A,train", "00001.png,A,test", "00002.png,A,val"]
+    (scenes / "c.csv").write_text("\n".join(["image,caption,split", *rows]))
+    with pytest.raises(UserError, match=r"is images/00001\.png in train and 00001\.png in test"):
+        prepare(scenes / "c.csv")
+
+
+def test_the_summary(scenes, capsys):
+    rows = ["00001.png,A red cat,train", "00001.png,...,train", "00002.png,A cat,train", "00005.png,A cat,"]
+    (scenes / "c.csv").write_text(
+        "\n".join(["image,caption,split", *rows, "00003.png,A quokka,val", "00004.png,A cat,test"])
+    )
+    prepare(scenes / "c.csv")
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[-6:] == [
+        "train 2 2 3.5 4 0.0 0",
+        "valid 1 1 3.0 3 33.3 0",
+        "test 1 1 3.0 3 0.0 0",
+        "Vocabulary: 4 words",
+        "Features: 9 regions of width 201, from patches",
+        "Skipped: 1 caption(s) without words; 1 image(s) in no split",
+    ]
+
+
+def test_a_table_saved_in_the_usual_ways_gives_identical_folders(scenes):
+    texts = ["A café, “au lait”; naïve", 'A "big" dog\non two lines', "NA", "null", "A dog’s bowl | €5"]
+    rows = [[f"{n % 10:05}.png", texts[n % 5]] for n in range(20)]
+    folders = []
+    for delimiter, encoding, end, title, header, index in [
+        (",", "utf-8", "\n", [], ["image", "caption"], False),
+        (";", "cp1252", "\r\n", [["My photos, 2024", ""], ["", ""]], ["Image", "Caption"], False),
+        ("\t", "utf-16", "\r\n", [], ["IMAGE", "CAPTION"], True),
+        (",", "utf-8-sig", "\r", [["Captions"], []], ["File name", " Text"], True),
+        ("|", "utf-8", "\n", [], ["image_name", "comment"], False),
+    ]:
+        table = [[n - 1 if n else "", *row] if index else row for n, row in enumerate([header, *rows])]
+        with (scenes / "c.csv").open("w", encoding=encoding, newline=end) as file:
+            csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows(
+                [*title, *table[:5], [], ["", ""], *table[5:]]
+            )
+        data = prepare(scenes / "c.csv")
+        folders.append(contents(data.path))
+    assert all(folder == folders[0] for folder in folders)
+    found = {
+        image.id: image.references for split in ("train", "valid", "test") for image in data.images(split)
     }
-    if kind == "resnet":
-        sizes = {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [1, 1]}
-    model = AutoModel.from_config(AutoConfig.for_model(kind, **sizes)).eval()
-    model.save_pretrained(tmp_path)
-    processor = {
-        "image_processor_type": "ViTImageProcessor",
-        "image_mean": [0.5] * 3,
-        "image_std": [0.25] * 3,
-    }
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor | {"size": 64}))
-
-    assert build_extractor(str(tmp_path), grid=2, image_size=None).image_size == 64
-    pixels = torch.rand(1, 3, 32, 32)
-    regions = build_extractor(str(tmp_path), grid=2, image_size=32)(pixels)[0]
-    options = {"interpolate_pos_encoding": True} if kind == "vit" else {}
-    states = model((pixels - 0.5) / 0.25, **options).last_hidden_state[0]
-    top_right = states[[3, 4, 7, 8]].mean(dim=0) if leading else states[:, :2, 2:].mean(dim=(1, 2))
-    assert regions.shape == (leading + 4, 8)
-    torch.testing.assert_close(regions[leading + 1], top_right)
-    assert not leading or torch.allclose(regions[0], states[0], atol=1e-5)
-
-
-def test_a_folder_that_holds_no_model_is_named(tmp_path):
-    with pytest.raises(UserError, match="Cannot load the vision model"):
-        build_extractor(str(tmp_path), 3, None)
+    assert found == {name: [text, text] for name, text in rows}

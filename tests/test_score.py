@@ -1,20 +1,26 @@
+import csv
 import json
 import os
 import shutil
 from pathlib import Path
 
 import kenlm
+import numpy as np
 import pytest
+import sacrebleu
 from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.meteor.meteor import Meteor
 from pycocoevalcap.rouge.rouge import Rouge
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
-from helpers import assert_one_message
+from helpers import assert_one_message, osct
 from osct_plugin.cli.main import main
-from osct_plugin.cli.score import system_names
+from osct_plugin.data.captions import CaptionedImage
+from osct_plugin.data.features import FeatureSource
 from osct_plugin.data.folder import DataFolder
+from osct_plugin.data.hypotheses import short_names
+from osct_plugin.data.prepare import summarise, write_folder
 from osct_plugin.data.tokeniser import model_tokens
 from osct_plugin.errors import UserError
 from osct_plugin.metrics import meteor
@@ -72,7 +78,8 @@ def test_every_score_equals_pycocoevalcaps_whole_pipeline(score):
 
 
 @pytest.mark.parametrize(
-    ("java", "reason"), [(None, "needs Java"), ("exit 3", "status 3"), ("exec /bin/sleep 60", "no answer")]
+    ("java", "reason"),
+    [(None, "needs Java"), ("exit 3", "status 3"), ("echo $$ >${0%/*}/pid; exec /bin/sleep 60", "no answer")],
 )
 def test_the_other_scores_survive_a_missing_dead_or_hung_java(
     score, tmp_path, monkeypatch, caplog, java, reason
@@ -84,6 +91,20 @@ def test_the_other_scores_survive_a_missing_dead_or_hung_java(
     monkeypatch.setattr(meteor, "SECONDS_TO_START", 1)
     scores = score(CAPTIONS.items())
     assert scores["METEOR"] is None and scores["CIDEr"] > 0 and reason in caplog.text
+    if reason == "no answer":
+        with pytest.raises(ProcessLookupError):
+            os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+@pytest.mark.skipif(not shutil.which("java"), reason="needs Java")
+def test_meteor_survives_bars_and_a_decimal_comma_locale(score, monkeypatch):
+    monkeypatch.setitem(os.environ, "JAVA_TOOL_OPTIONS", "-Duser.language=de -Duser.country=DE")
+    captions = [(key, texts[0]) for key, texts in REFERENCES.items()]
+    assert (
+        50
+        < score([(1, "A man's dog ||| runs on the beach."), *captions[1:]], "--metrics", "METEOR")["METEOR"]
+        < 100
+    )
 
 
 def test_readability_worked_out_on_paper(score, tmp_path):
@@ -130,7 +151,7 @@ def test_generated_lines_are_paired_by_row_and_the_best_of_each_counts(score, an
             "holds the valid split",
         ),
         ("T-0\ta\nH-0\t-1\ta\nT-0\ta\nH-0\t-1\ta\n", [], "repeats these rows: 0"),
-        ("a cat\na dog\n", [], "neither COCO results JSON nor"),
+        ("a cat\na dog\n", [], "expected an image column"),
     ],
 )
 def test_generated_lines_that_do_not_fit_the_split_are_refused(score, animals, lines, flags, message):
@@ -155,6 +176,70 @@ def test_hypotheses_that_do_not_fit_the_references_are_refused(score, hypotheses
 def test_one_image_of_several_warns_and_has_no_cider(score, caplog):
     assert score([(4, "A plate of food.")], "--metrics", "CIDEr")["CIDEr"] is None
     assert "covers 1 of 4 images" in caplog.text and "one image alone" in caplog.text
+
+
+def test_one_image_takes_its_frequencies_from_a_corpus(score, tmp_path):
+    found = score(
+        [(4, "A plate of food.")], "--metrics", "CIDEr", "--cider-corpus", str(tmp_path / "references.json")
+    )
+    assert found["CIDEr"] == pytest.approx(1000) and "df=corpus-of-4" in found["signature"]
+
+
+def test_references_and_hypotheses_may_be_tables(score, tmp_path):
+    with (tmp_path / "r.csv").open("w", encoding="utf-16", newline="") as file:
+        rows = [(f"{key}.jpg", text) for key in REFERENCES for text in REFERENCES[key]]
+        csv.writer(file, delimiter=";").writerows([("Foto", "Caption"), *rows])
+    table = "image\tcaption\n" + "".join(f"photos/{key}.jpg\t{text}\n" for key, text in CAPTIONS.items())
+    flags = ["--metrics", "BLEU,ROUGE-L,CIDEr"]
+    assert score(table, *flags, "--image-column", "foto", references=tmp_path / "r.csv") == score(
+        CAPTIONS.items(), *flags
+    )
+
+
+def test_sacrebleus_figures_and_signatures_are_its_own(score):
+    found = score(CAPTIONS.items(), "--metrics", "sacrebleu,chrf")
+    streams = [[texts[n] if n < len(texts) else None for texts in REFERENCES.values()] for n in range(3)]
+    for name, metric in (
+        ("sacreBLEU", sacrebleu.BLEU(lowercase=True)),
+        ("chrF", sacrebleu.CHRF(lowercase=True)),
+    ):
+        assert 0 < found[name] == pytest.approx(metric.corpus_score([*CAPTIONS.values()], streams).score)
+        assert found[f"{name}_signature"] == str(metric.get_signature())
+
+
+def test_per_image_scores_keep_text_as_text(score, tmp_path):
+    found = score(
+        {**CAPTIONS, 3: '=1+1,"bus"'}.items(), "--metrics", "CIDEr", "--per-image", str(tmp_path / "each.csv")
+    )
+    rows = [*csv.DictReader((tmp_path / "each.csv").open(encoding="utf-8-sig"))]
+    assert [row["image"] for row in rows] == ["1", "2", "3", "4"] and rows[2]["caption"] == '\'=1+1,"bus"'
+    assert sum(float(row["CIDEr"]) for row in rows) / 4 == pytest.approx(found["CIDEr"], abs=1e-3)
+
+
+def test_the_coco_servers_file_from_generated_lines(score, tmp_path):
+    images = [
+        CaptionedImage(key, ["A cat."], split=split)
+        for key, split in (("1", "train"), ("42", "test"), ("007", "test"))
+    ]
+    write_folder(
+        tmp_path / "data", images, summarise(images, 1, None), FeatureSource.of_arrays(np.ones((3, 1, 1)))
+    )
+    flags = ["--metrics", "BLEU", "--coco-results", str(tmp_path / "coco.json")]
+    score("H-1\t-1\ta dog .\nH-0\t-1\ta cat 's bowl .\n", *flags, references=tmp_path / "data")
+    expected = [{"image_id": "007", "caption": "a dog ."}, {"image_id": 42, "caption": "a cat 's bowl ."}]
+    assert json.loads((tmp_path / "coco.json").read_text()) == expected
+
+
+@pytest.mark.parametrize(
+    ("style", "name"), [("text", "a_|<b>&"), ("markdown", r"a\_\|\<b\>\&"), ("latex", r"\&")]
+)
+def test_tables_compare_with_the_first_system_and_escape_its_name(score, tmp_path, capsys, style, name):
+    score(CAPTIONS.items(), "--metrics", "BLEU")
+    other = shutil.copy(tmp_path / "system", tmp_path / "a_|<b>&")
+    flags = ["--metrics", "CIDEr", "--format", style, "--hypotheses", tmp_path / "system", other]
+    osct("score", "--references", tmp_path / "references.json", *flags)
+    (row,) = [line for line in capsys.readouterr().out.splitlines() if "+0.0 to +0.0" in line]
+    assert name in row and "1.000" in row
 
 
 def test_several_systems_are_named_by_their_folders(animals, tmp_path, capsys):
@@ -185,7 +270,7 @@ def test_several_systems_are_named_by_their_folders(animals, tmp_path, capsys):
 
 
 def test_a_run_folder_may_have_a_systems_name():
-    assert system_names([Path("runs/rl/xe/out.txt"), Path("runs/rl/rl/out.txt")]) == ["xe", "rl"]
+    assert short_names([Path("runs/rl/xe/out.txt"), Path("runs/rl/rl/out.txt")]) == ["xe", "rl"]
 
 
 def test_output_generated_from_other_images_is_noticed(score, animals, caplog):

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
+from osct_plugin.data.readable import readable
 from osct_plugin.data.tokeniser import PUNCTUATION, model_tokens, scored_words, tokenise
 
 CASES = {
@@ -61,3 +62,44 @@ def test_any_text_gives_tokens_without_spaces_and_a_model_learns_the_scored_word
 @given(st.text("abnt19é .,'-\"?/:"))
 def test_no_letter_or_digit_is_lost(text):
     assert [*filter(str.isalnum, "".join(scored_words(text)))] == [*filter(str.isalnum, text)]
+
+
+def test_accented_and_non_latin_words_survive():
+    assert scored_words("Crème brûlée, Собака; 你好 किताब.") == ["crème", "brûlée", "собака", "你好", "किताब"]
+
+
+def test_readable_text():
+    tokens = "a man 's dog does n't run -lrb- fast -rrb- , i think . it can not pay $ 5 on main st. ."
+    assert readable(tokens) == "A man's dog doesn't run (fast), I think. It cannot pay $5 on main st."
+    assert readable("A DOG  with a") == "A dog with a"
+
+
+@given(
+    st.lists(
+        st.sampled_from(
+            [
+                "a",
+                "dog",
+                "'s",
+                "n't",
+                ",",
+                ".",
+                "-lrb-",
+                "-rrb-",
+                "t-shirt",
+                "3.5",
+                "$",
+                "%",
+                "café",
+                "can",
+                "not",
+                "i",
+            ]
+        ),
+        max_size=12,
+    )
+)
+def test_readable_text_keeps_every_word(tokens):
+    text = " ".join(["the", "cat", *tokens])
+    ours, theirs = ("".join(scored_words(form)).replace(".", "") for form in (readable(text), text))
+    assert ours == theirs

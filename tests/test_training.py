@@ -90,7 +90,12 @@ def test_the_papers_configs_run_under_hydra(animals, warm_start, tmp_path):
 def test_the_second_papers_configs_run_under_hydra(animals, neural_lm, tmp_path, setting):
     model, prior = setting.split("_")
     arguments = ["--config-dir", ROOT / "configs", "--config-name", f"prior_paper_{setting}"]
-    arguments += [f"task.data={animals}", "+model.width=8", "optimization.max_update=5", "dataset.num_workers=0"]
+    arguments += [
+        f"task.data={animals}",
+        "+model.width=8",
+        "optimization.max_update=5",
+        "dataset.num_workers=0",
+    ]
     arguments += [f"task.prior_path={neural_lm}"] if prior == "lstm" else []
     output = command("fairseq-hydra-train", *arguments, cwd=tmp_path).stdout
     shown = "prior-threshold-cap 0.01" if prior == "lstm" else f"order {prior[0]} --prior-min-count 5"

@@ -1,9 +1,40 @@
-"""Argument types that the subcommands share."""
+"""Arguments that the subcommands share."""
 
-from argparse import ArgumentTypeError
+from argparse import ArgumentTypeError, Namespace, _ActionsContainer
+
+from osct_plugin.data.captions import Columns
+from osct_plugin.metrics.names import ALL_METRICS, BLEU
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"expected a whole number from 1, not {text!r}")
     return int(text)
+
+
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"expected a whole number from 0, not {text!r}")
+    return int(text)
+
+
+def metric_names(text: str) -> list[str]:
+    known = {name.lower(): [name] for name in ALL_METRICS} | {
+        "bleu": [*BLEU],
+        "cider-d": ["CIDEr"],
+        "all": [*ALL_METRICS],
+    }
+    try:
+        return [*dict.fromkeys(name for wanted in text.lower().split(",") for name in known[wanted.strip()])]
+    except KeyError as error:
+        raise ArgumentTypeError(f"unknown metric {error}; choose among {', '.join(ALL_METRICS)}") from error
+
+
+def add_column_arguments(parser: _ActionsContainer) -> None:
+    for name, holds in (("image", "ids or file names"), ("text", "captions"), ("split", "splits")):
+        about = f"the column or JSON field with the {holds}, if its name is unusual"
+        parser.add_argument(f"--{name}-column", metavar="NAME", help=about)
+
+
+def columns_of(args: Namespace) -> Columns:
+    return Columns(args.image_column, args.text_column, args.split_column)

@@ -2,20 +2,25 @@
 
 import argparse
 import logging
+import os
+import sys
 from collections.abc import Sequence
 
 from osct_plugin import __version__
-from osct_plugin.cli import demo_data, estimate_lm, prepare, score
+from osct_plugin.cli import caption, demo_data, estimate_lm, export, prepare, rate, report, score
 from osct_plugin.errors import UserError, report_user_errors
 
-COMMANDS = {"demo-data": demo_data, "prepare": prepare, "score": score, "estimate-lm": estimate_lm}
+COMMANDS = (demo_data, prepare, score, caption, report, rate, export, estimate_lm)
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("osct", description="Data and scores for self-critical captioning.")
+    parser = argparse.ArgumentParser(
+        "osct", description="Prepare data for captioners, then score and use them."
+    )
     parser.add_argument("--version", action="version", version=f"osct {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in COMMANDS.items():
+    for module in COMMANDS:
+        name = module.__name__.rpartition(".")[2].replace("_", "-")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
@@ -29,5 +34,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
     try:
         args.run(args)
+    except BrokenPipeError:
+        # Whatever read the output, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        sys.exit(130)
     except OSError as error:
         raise UserError(f"{error}. Check the path, its permissions and the free space.") from error

@@ -1,19 +1,26 @@
-"""Score captions against references: BLEU, METEOR, ROUGE-L and CIDEr-D."""
+"""Score captions against references, and compare systems."""
 
+import gc
 import json
-import logging
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from os.path import commonprefix
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tabulate import tabulate
 
-from osct_plugin.cli.arguments import positive
-from osct_plugin.data.hypotheses import HypothesisFile
-from osct_plugin.metrics import readability
-from osct_plugin.metrics.scores import BLEU, METRICS, Scores, score
+from osct_plugin.cli.arguments import add_column_arguments, columns_of, metric_names, positive, whole
+from osct_plugin.data.hypotheses import HypothesisFile, coco_results, short_names
+from osct_plugin.data.references import References, read_corpus, read_references
+from osct_plugin.data.spreadsheet import write_csv
+from osct_plugin.data.text_files import write_text
+from osct_plugin.errors import require
+from osct_plugin.metrics.names import ALL_METRICS, METRICS
+from osct_plugin.metrics.tables import score_table
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from osct_plugin.metrics.scores import Scored
+
+Systems = dict[str, dict[str, str]]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,78 +32,100 @@ def add_arguments(parser: ArgumentParser) -> None:
         nargs="+",
         required=True,
         metavar="H",
-        help="fairseq-generate output or COCO results JSON, a file for each system",
+        help="fairseq-generate output or a caption file, for each system; "
+        "the rest are compared with the first",
     )
     add("--split", metavar="S", help="train, valid or test (default for DATA: the one generated, or test)")
-    add("--metrics", type=_metrics, default=METRICS, metavar="M,M", help=f"among {', '.join(METRICS)}")
+    add_column_arguments(parser)
+    add(
+        "--metrics",
+        type=metric_names,
+        default=METRICS,
+        metavar="M,M",
+        help=f"all, or among {', '.join(ALL_METRICS)}",
+    )
+    add(
+        "--cider-corpus", type=Path, metavar="R", help="take CIDEr's document frequencies from these captions"
+    )
     add("--perplexity-lm", type=Path, metavar="FILE", help="a KenLM model, for the texts' perplexity")
-    add("--json", action="store_true", help="print JSON, keyed by system if there are several")
-    add("--out", type=Path, metavar="FILE", help="write that JSON to a file too")
-    add("--examples", type=positive, metavar="N", help="print the texts of N images above the table")
+    add(
+        "--resamples",
+        type=positive,
+        default=1000,
+        metavar="N",
+        help="of the bootstrap (default: %(default)s)",
+    )
+    add("--seed", type=whole, default=1, help="of the bootstrap (default: %(default)s)")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--format", choices=["text", "json", "markdown", "latex"], default="text", help="default: text")
+    add("--json", action="store_const", const="json", dest="format", help="short for --format json")
+    add("--examples", type=positive, metavar="N", help="print the texts of N images above the text table")
+    add("--out", type=Path, metavar="FILE.json", help="write the scores as JSON too")
+    add("--per-image", type=Path, metavar="FILE.csv", help="write each image's texts and scores")
+    add("--coco-results", type=Path, metavar="FILE.json", help="write one system's file for the COCO server")
 
 
 def run(args: Namespace) -> None:
-    from osct_plugin.data.references import read_references
     from osct_plugin.metrics.language_model import LanguageModel
+    from osct_plugin.metrics.scores import Scorer
 
+    paths = args.hypotheses
+    require(
+        len(paths) == 1 or not args.coco_results, "--coco-results is for one system. Give one --hypotheses."
+    )
+    inputs = {path.resolve() for path in (args.references, *paths)}
+    for out in filter(None, (args.out, args.per_image, args.coco_results)):
+        require(
+            out.resolve() not in inputs, f"{out} is an input, and would be overwritten. Name another file."
+        )
     model = args.perplexity_lm and LanguageModel(args.perplexity_lm)
-    paths = list(dict.fromkeys(args.hypotheses))
     files = [HypothesisFile(path) for path in paths]
-    references = read_references(args.references, args.split, files)
-    images = len(references.by_image)
+    references = read_references(args.references, args.split, files, columns_of(args))
+    corpus = args.cider_corpus and read_corpus(args.cider_corpus, columns_of(args))
     systems = {
-        name: file.captions(references.by_image)
-        for name, file in zip(system_names(paths), files, strict=True)
+        name: file.captions(references.images) for name, file in zip(short_names(paths), files, strict=True)
     }
-    results = {}
-    for name, captions in systems.items():
-        if len(captions) < images:
-            logger.warning("%s covers %d of %d images. Only those are scored.", name, len(captions), images)
-        logger.info("Scoring %s", name)
-        results[name] = score(captions, references.by_image, references.training_texts, args.metrics, model)
-
-    as_json = json.dumps(results if len(results) > 1 else next(iter(results.values())), indent=2)
-    if args.json:
-        print(as_json)
-    else:
-        _print_examples(systems, references.by_image, args.examples or 0)
-        _print_table(results, [*args.metrics, *(["perplexity"] if model else [])])
-    if args.out:
-        args.out.write_text(as_json + "\n", "utf-8")
-
-
-def system_names(paths: list[Path]) -> list[str]:
-    """Name each file by the parts of its path that are not the same in all, such as `xe` and `offpolicy`."""
-    parts = [path.parts for path in paths]
-    start, end = len(commonprefix(parts)), len(commonprefix([path[::-1] for path in parts]))  # noqa: RUF071
-    names = ["/".join(path[start : len(path) - end]) for path in parts]
-    return names if all(names) and len(set(names)) == len(names) else [str(path) for path in paths]
-
-
-def _metrics(text: str) -> list[str]:
-    known = {name.lower(): [name] for name in METRICS} | {"bleu": [*BLEU], "cider-d": ["CIDEr"]}
+    # The collector would search millions of n-grams, again and again, for cycles that they cannot have.
+    gc.disable()
     try:
-        return [name for wanted in text.lower().split(",") for name in known[wanted.strip()]]
-    except KeyError as error:
-        raise ArgumentTypeError(f"unknown metric {error}; choose among {', '.join(METRICS)}") from error
+        scored = Scorer(references, args.metrics, model, corpus).score_all(systems, args.resamples, args.seed)
+    finally:
+        gc.enable()
+
+    results = {name: system.scores for name, system in scored.items()}
+    as_json = json.dumps(results if len(results) > 1 else next(iter(results.values())), indent=2)
+    if args.format == "text":
+        _print_examples(systems, references, args.examples or 0)
+    metrics = [*args.metrics, *(["perplexity"] if model else [])]
+    print(as_json if args.format == "json" else score_table(results, metrics, args.format))
+    if args.out:
+        write_text(args.out, as_json + "\n")
+    if args.per_image:
+        _write_per_image(args.per_image, systems, scored)
+    if args.coco_results:
+        write_text(args.coco_results, json.dumps(coco_results(*systems.values())) + "\n")
 
 
-def _print_examples(systems: dict[str, dict[str, str]], references: dict[str, list[str]], count: int) -> None:
-    shown = [key for key in references if all(key in captions for captions in systems.values())][:count]
+def _print_examples(systems: Systems, references: References, count: int) -> None:
+    shown = [key for key in references.images if all(key in captions for captions in systems.values())][
+        :count
+    ]
     for key in shown:
-        rows = [("reference", references[key][0]), *((name, texts[key]) for name, texts in systems.items())]
+        rows = [("reference", references.images[key].references[0])]
+        rows += [(name, texts[key]) for name, texts in systems.items()]
         print(key, tabulate(rows, tablefmt="plain", disable_numparse=True), "", sep="\n")
 
 
-def _print_table(results: dict[str, Scores], metrics: list[str]) -> None:
+def _write_per_image(path: Path, systems: Systems, scored: dict[str, "Scored"]) -> None:
+    metrics = [*dict.fromkeys(metric for system in scored.values() for metric in system.statistics)]
     rows = []
-    for name, scores in results.items():
-        rows.append([name, *(scores[metric] for metric in metrics)])
-        if scores["bad_endings"] and any(scores["stripped"].values()):
-            rows.append([f"{name}, stripped", *(scores["stripped"].get(metric) for metric in metrics)])
-    print(tabulate(rows, ["system", *metrics], floatfmt=".1f", missingval="-", disable_numparse=[0]))
-    for name, scores in results.items():
-        if scores["bad_endings"]:
-            print(f"commonest bad endings of {name}: {readability.listed(scores['commonest_endings'])}")
-    for signature in dict.fromkeys(scores["signature"] for scores in results.values()):
-        print(f"signature: {signature}")
+    for name, system in scored.items():
+        found = {
+            metric: statistics.by_image.round(4).tolist() for metric, statistics in system.statistics.items()
+        }
+        for row, key in enumerate(system.ids):
+            rows.append(
+                [name, key, systems[name][key], *(found[m][row] if m in found else "" for m in metrics)]
+            )
+    write_csv(path, ["system", "image", "caption", *metrics], rows)

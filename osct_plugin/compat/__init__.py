@@ -19,3 +19,4 @@ def after_fairseq_import() -> None:
     patches.allow_namespace_in_checkpoints()
     patches.restore_numpy_long()
     patches.copy_checkpoints_atomically()
+    patches.explain_failed_saves()

@@ -5,9 +5,13 @@ import dataclasses
 import importlib
 import os
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.machinery import FileFinder
 from pathlib import Path
 from typing import Any
+
+from osct_plugin.errors import UserError
 
 
 def hash_config_dataclasses() -> None:
@@ -80,7 +84,45 @@ def copy_checkpoints_atomically() -> None:
     def copy(src_path: str, dst_path: str, overwrite: bool = False) -> bool:
         if not PathManager.supports_rename(dst_path):
             return bool(copy_in_place(src_path, dst_path, overwrite))
-        partial = f"{dst_path}.tmp"
-        return bool(copy_in_place(src_path, partial, True) and Path(partial).replace(dst_path))
+        with _replacing(dst_path) as partial:
+            return bool(copy_in_place(src_path, str(partial), True))
 
     PathManager.copy = staticmethod(copy)
+
+
+def explain_failed_saves() -> None:
+    """On a full disk fairseq logs a traceback about a file position, and leaves half a checkpoint there."""
+    import torch
+    from fairseq import checkpoint_utils
+    from fairseq.file_io import PathManager
+
+    save_anywhere = checkpoint_utils.torch_persistent_save
+
+    def save(obj: Any, filename: str, async_write: bool = False) -> None:
+        if async_write or not PathManager.supports_rename(filename):
+            return save_anywhere(obj, filename, async_write)
+        with _replacing(filename) as partial, partial.open("wb") as file:
+            torch.save(obj, file)
+
+    checkpoint_utils.torch_persistent_save = save
+
+
+@contextmanager
+def _replacing(checkpoint: str) -> Iterator[Path]:
+    partial = Path(f"{checkpoint}.tmp")
+    try:
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(checkpoint)
+    except (OSError, RuntimeError) as error:
+        # torch's writer raises its own error over the operating system's.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise UserError(
+            f"Cannot write {checkpoint}: {cause.strerror}. Earlier checkpoints are whole. "
+            "Free some space, and run the same command again to resume."
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)

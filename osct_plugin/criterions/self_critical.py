@@ -210,9 +210,9 @@ class SelfCritical(FairseqCriterion):
             for name, (value, count) in diagnostics.figures(sums).items():
                 metrics.log_scalar(name, value, count, priority=20, round=4)
 
-    def watch(self, logging_outputs: list[Log]) -> None:
+    def watch(self, sums: dict[str, float]) -> None:
         """Warn if the update's figures look wrong. fairseq calls `reduce_metrics` without an instance."""
-        self.monitor.observe(diagnostics.summed(logging_outputs))
+        self.monitor.observe(sums)
 
     @staticmethod
     def logging_outputs_can_be_summed() -> bool:

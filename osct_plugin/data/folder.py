@@ -1,7 +1,6 @@
 """The DATA folder: what `osct prepare` writes and all else reads."""
 
 import json
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -10,11 +9,11 @@ from typing import Any
 
 from osct_plugin.data import tokeniser
 from osct_plugin.data.captions import SPLITS, CaptionedImage
+from osct_plugin.data.staging import MANIFEST, current
 from osct_plugin.errors import UserError
 
 FORMAT = 1
-MANIFEST, DICTIONARY, FEATURES = "manifest.json", "dict.txt", "features.h5"
-_STAGING = ".partial"
+DICTIONARY, FEATURES = "dict.txt", "features.h5"
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,10 @@ class Manifest:
     """The most tokens that a model reads or writes, the end token included."""
     counts: dict[str, dict[str, int]]
     format: int = FORMAT
+
+
+def is_data_folder(path: Path) -> bool:
+    return current(path, MANIFEST).exists()
 
 
 class DataFolder:
@@ -53,7 +56,7 @@ class DataFolder:
     def reading(self, name: str) -> Iterator[Path]:
         """The path of one of the folder's files. A failure to read it becomes a message."""
         try:
-            yield self.path / name
+            yield current(self.path, name)
         except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
             raise UserError(
                 f"{self.path} is not a whole DATA folder: cannot read {name} ({error}). "
@@ -73,22 +76,3 @@ def write_text_files(
                     print(json.dumps(record | ({"path": image.file} if image.file else {})), file=file)
     (folder / DICTIONARY).write_text("".join(f"{word} {n}\n" for word, n in vocabulary.items()), "utf-8")
     (folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=2) + "\n", "utf-8")
-
-
-@contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """A scratch folder whose files replace those of `out` once all are whole, the manifest last."""
-    staging = out / _STAGING
-    ours = staging.exists() or ((out / MANIFEST).exists() and (out / FEATURES).exists())
-    if out.exists() and not ours and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists and is not a DATA folder. Give --out a new or empty folder.")
-    try:
-        staging.mkdir(parents=True, exist_ok=True)
-        yield staging
-        (out / MANIFEST).unlink(missing_ok=True)
-        for file in sorted(staging.iterdir(), key=lambda file: file.name == MANIFEST):
-            file.replace(out / file.name)
-    except OSError as error:
-        raise UserError(f"Cannot write {out}: {error}. Check the permissions and the free space.") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)

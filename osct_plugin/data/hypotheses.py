@@ -1,12 +1,17 @@
-"""Readers for a system's outputs: COCO results JSON, or what `fairseq-generate` prints."""
+"""A system's outputs: what `fairseq-generate` prints, or a caption file such as COCO's results."""
 
 import logging
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from os.path import commonprefix
 from pathlib import Path
 
-from osct_plugin.data.text_files import json_field, numbered_lines, parse_json, read_text
+from osct_plugin.data.captions import CaptionedImage, Columns
+from osct_plugin.data.captions.record import checked, clean
+from osct_plugin.data.captions.sources import read_rows
+from osct_plugin.data.image_names import grouped, is_photo, stem
+from osct_plugin.data.text_files import numbered_lines, read_text
 from osct_plugin.data.tokeniser import model_tokens
 from osct_plugin.errors import UserError, some_of
 
@@ -26,9 +31,9 @@ class HypothesisFile:
         footer = _FOOTER.search(self._text)
         self.split = footer[1] if footer else None
 
-    def captions(self, references: Mapping[str, Sequence[str]]) -> dict[str, str]:
-        """Each image's caption, given each image's references in row order."""
-        captions = self._generated(references) if self.by_row else self._coco_results()
+    def captions(self, references: Mapping[str, CaptionedImage]) -> dict[str, str]:
+        """Each image's caption, given the images by id, in row order."""
+        captions = self._generated(references) if self.by_row else self._listed(references)
         if not captions:
             raise UserError(f"{self.path} holds no captions. Check the path.")
         if unknown := sorted(captions.keys() - references.keys()):
@@ -38,11 +43,12 @@ class HypothesisFile:
             )
         return captions
 
-    def _generated(self, references: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    def _generated(self, references: Mapping[str, CaptionedImage]) -> dict[str, str]:
         ids, targets = list(references), _TARGET.findall(self._text)
         self._refuse_repeats([row for row, _ in targets], "rows")
         if not all(
-            int(row) >= len(ids) or _shows(text, references[ids[int(row)]][0]) for row, text in targets
+            int(row) >= len(ids) or _shows(text, references[ids[int(row)]].references[0])
+            for row, text in targets
         ):
             logger.warning(
                 "The T- lines of %s are not these references, so its scores may be meaningless. "
@@ -58,20 +64,20 @@ class HypothesisFile:
                         "Give the DATA folder and --split that it was generated from."
                     )
                 # Of an n-best list, the first is the best.
-                captions.setdefault(ids[row], match[2] or "")
+                captions.setdefault(ids[row], checked(match[2] or "", f"{self.path}, line {number}"))
         return captions
 
-    def _coco_results(self) -> dict[str, str]:
-        if not self._text.lstrip().startswith("["):
-            raise UserError(
-                f"{self.path} is neither COCO results JSON nor fairseq-generate output. "
-                'Expected [{"image_id": ..., "caption": ...}], or lines that start with "H-".'
+    def _listed(self, references: Mapping[str, CaptionedImage]) -> dict[str, str]:
+        rows = read_rows(self._text, self.path, Columns())
+        pairs = [(clean(row.id), checked(text, row.place)) for row in rows for text in row.captions]
+        if not any(key in references for key, _ in pairs):
+            # `osct caption` knows a photo by its path alone.
+            ids, named = (
+                [*references],
+                grouped((image.file or image.id for image in references.values()), stem),
             )
-        pairs = []
-        for number, entry in enumerate(parse_json(self._text, self.path), start=1):
-            place = f"{self.path}, entry {number}"
-            key = str(json_field(entry, "image_id", (int, str), place))
-            pairs.append((key, json_field(entry, "caption", str, place)))
+            sole = {name: ids[row] for name, (row, *others) in named.items() if not others}
+            pairs = [(sole.get(stem(key), key) if is_photo(key) else key, text) for key, text in pairs]
         self._refuse_repeats([key for key, _ in pairs], "images")
         return dict(pairs)
 
@@ -86,3 +92,23 @@ def _shows(target: str, reference: str) -> bool:
     """Whether a T- line is this reference, which fairseq prints cut and with its unknown words masked."""
     pairs = zip(target.split(), model_tokens(reference), strict=False)
     return all(shown in (token, "<<unk>>") for shown, token in pairs)
+
+
+def short_names(paths: Sequence[Path]) -> list[str]:
+    """Name each path by the parts that are not the same in all, such as `xe` and `offpolicy`."""
+    parts = [path.parts for path in paths]
+    start, end = len(commonprefix(parts)), len(commonprefix([path[::-1] for path in parts]))  # noqa: RUF071
+    names = ["/".join(path[start : len(path) - end]) for path in parts]
+    names = names if all(names) and len(set(names)) == len(set(parts)) else [str(path) for path in paths]
+    return [
+        f"{name} ({names[: n + 1].count(name)})" if name in names[:n] else name
+        for n, name in enumerate(names)
+    ]
+
+
+def coco_results(captions: Mapping[str, str]) -> list[dict[str, int | str]]:
+    """What the COCO server takes. Its ids are numbers, but 007 is no number."""
+    return [
+        {"image_id": int(key) if re.fullmatch("0|[1-9][0-9]{0,17}", key) else key, "caption": text}
+        for key, text in captions.items()
+    ]

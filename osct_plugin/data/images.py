@@ -1,54 +1,66 @@
-"""Finding and opening photos."""
+"""Opening photos."""
 
-import os
-import unicodedata
-from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from osct_plugin.errors import UserError, some_of
+from osct_plugin.data import limits
+from osct_plugin.errors import UserError
+
+SHORTEST_SIDE = 64
+# Pillow knows more formats, and would run Ghostscript on one of them.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def find_images(root: Path, names: Sequence[str]) -> list[Path | None]:
-    """Find each name at that path under `root`, or else in any folder below it."""
-    if not root.is_dir():
-        raise UserError(f"There is no folder {root}. Name the folder of photos with --images.")
-    # macOS stores accents in file names decomposed, and caption files hold them composed.
-    by_name = defaultdict(list)
-    for folder, _, files in os.walk(root, followlinks=True):
-        for file in files:
-            by_name[unicodedata.normalize("NFC", file)].append(Path(folder, file))
-
-    def find(name: str) -> Path | None:
-        wanted = PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/"))
-        if (root / wanted).is_file():
-            return root / wanted
-        found = [
-            path
-            for path in by_name[wanted.name]
-            if unicodedata.normalize("NFC", path.as_posix()).endswith(f"/{wanted}")
-        ]
-        if len(found) > 1:
-            raise UserError(f"{name} could be any of {some_of(found)}. Narrow the search with --images.")
-        return found[0] if found else None
-
-    return [find(name) for name in names]
+def check_photo(path: Path) -> None:
+    """Raise what `load_photo` would. A JPEG is decoded at an eighth of its size, which is far quicker."""
+    with _opened(path) as stored:
+        stored.draft(None, (1, 1))
+        stored.load()
 
 
-def load_pixels(path: Path, size: int) -> np.ndarray:
-    """The whole photo, upright and squeezed to (3, size, size), with values from 0 to 1."""
+def load_photo(path: Path) -> Image.Image:
+    """The photo in RGB, and upright."""
+    with _opened(path) as stored:
+        return upright_rgb(stored)
+
+
+def upright_rgb(stored: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(stored)
+    if image.mode.startswith("I"):
+        # Pillow would clip 16-bit values, not scale them.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode == "F":
+        raise ValueError("its pixels are floats, which have no fixed range")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def pixels_of(photo: Image.Image, side: int | None) -> np.ndarray:
+    """The whole photo as (3, height, width), from 0 to 1: squeezed to a square, or else at its own size."""
+    scale = min(1.0, limits.LONGEST_SIDE / max(photo.size))
+    width, height = (side or max(SHORTEST_SIDE, round(scale * own)) for own in photo.size)
+    resized = photo.resize((width, height), Image.Resampling.BICUBIC)
+    return np.asarray(resized, dtype=np.float32).transpose(2, 0, 1) / 255
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    Image.init()
     try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I"):
-                # Pillow would clip 16-bit values, not scale them.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            image = image.convert("RGB").resize((size, size), Image.Resampling.BICUBIC)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the image {path}: {error}. Replace or remove it.") from error
-    return np.asarray(image, dtype=np.float32).transpose(2, 0, 1) / 255
+        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as stored:
+            if stored.width * stored.height > limits.PIXELS:
+                raise ValueError(
+                    f"{stored.width} x {stored.height} is past the limit of {limits.PIXELS:,} pixels"
+                )
+            yield stored
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        reason = f"it is none of {', '.join(_FORMATS)}" if unknown else str(error).rstrip(".")
+        raise UserError(f"Cannot read the image {path}: {reason}. Replace or remove it.") from error

@@ -1,26 +1,29 @@
 """The references to score against, from a DATA folder or a caption file."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from osct_plugin.data.captions import read_captions, split_named
-from osct_plugin.data.folder import MANIFEST, DataFolder
+from osct_plugin.data.captions import CaptionedImage, Columns, read_captions, split_named
+from osct_plugin.data.folder import DataFolder, is_data_folder
 from osct_plugin.data.hypotheses import HypothesisFile
-from osct_plugin.data.selection import with_words
+from osct_plugin.data.selection import Selection
 from osct_plugin.errors import UserError
 
 
 @dataclass(frozen=True)
 class References:
-    by_image: dict[str, list[str]]
-    """In row order."""
+    images: dict[str, CaptionedImage]
+    """By id, in row order."""
     training_texts: list[str]
 
 
-def read_references(source: Path, split: str | None, systems: list[HypothesisFile]) -> References:
+def read_references(
+    source: Path, split: str | None, systems: Sequence[HypothesisFile], columns: Columns | None = None
+) -> References:
     """Without `split`, a DATA folder gives the split that was generated, or test, and a file gives all."""
     split = split and split_named(split, "--split")
-    if (source / MANIFEST).exists():
+    if is_data_folder(source):
         for system in systems:
             split = split or system.split
             if system.split not in (None, split):
@@ -28,7 +31,7 @@ def read_references(source: Path, split: str | None, systems: list[HypothesisFil
         folder = DataFolder(source)
         images, training = folder.images(split or "test"), folder.images("train")
     else:
-        images = with_words(read_captions(source))
+        images = _read_file(source, columns)
         if generated := [system.path for system in systems if system.by_row]:
             raise UserError(
                 f"{generated[0]} numbers its images by their rows in a DATA folder. "
@@ -39,4 +42,16 @@ def read_references(source: Path, split: str | None, systems: list[HypothesisFil
         if not images:
             raise UserError(f"{source} has no {split} split. Leave out --split.")
     texts = [text for image in training for text in image.references]
-    return References({image.id: image.references for image in images}, texts)
+    return References({image.id: image for image in images}, texts)
+
+
+def read_corpus(source: Path, columns: Columns | None = None) -> list[list[str]]:
+    """Each image's references: of the training split if there is one, or else of all."""
+    images = DataFolder(source).images("train") if is_data_folder(source) else _read_file(source, columns)
+    return [image.references for image in [image for image in images if image.split == "train"] or images]
+
+
+def _read_file(source: Path, columns: Columns | None) -> list[CaptionedImage]:
+    selection = Selection(read_captions(source, columns))
+    selection.keep_those_with_words()
+    return selection.images

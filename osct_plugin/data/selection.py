@@ -1,89 +1,149 @@
-"""Which images and captions go into a DATA folder, and into which split. All that is left out is logged."""
+"""Which images and captions go into a DATA folder, and into which split. All that is left out is counted."""
 
 import logging
 import random
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from osct_plugin.data.captions import CaptionedImage
-from osct_plugin.data.images import find_images
-from osct_plugin.data.tokeniser import scored_words
-from osct_plugin.errors import UserError, some_of
+from osct_plugin.data.captions.record import RESTVAL, checked
+from osct_plugin.data.image_names import find_images
+from osct_plugin.data.tokeniser import has_words
+from osct_plugin.errors import UserError, require, some_of
 
 logger = logging.getLogger(__name__)
 
 MOST_HELD_OUT = 5000
+Found = TypeVar("Found")
 
 
-def with_words(images: list[CaptionedImage]) -> list[CaptionedImage]:
-    """Leave out captions that have no words, and images that have no captions."""
-    kept = [replace(image, references=list(filter(scored_words, image.references))) for image in images]
-    _log_skipped(
-        "caption(s) without words, of",
-        [
-            old.id
-            for old, new in zip(images, kept, strict=True)
-            for _ in old.references[len(new.references) :]
-        ],
-    )
-    _log_skipped("image(s) without captions:", [image.id for image in kept if not image.references])
-    return [image for image in kept if image.references]
+class Selection:
+    def __init__(self, images: list[CaptionedImage], restval: bool = True) -> None:
+        """Karpathy's restval images count as training, or without `restval` are left out."""
+        self.images = images
+        self.skipped: list[str] = []
+        if not restval:
+            self._keep([image.split != RESTVAL for image in images], "of restval")
+        self.images = [replace(i, split="train") if i.split == RESTVAL else i for i in self.images]
 
+    def keep_those_with_words(self) -> None:
+        """Leave out captions that have no words, and images that have no captions."""
+        wordless = [image.id for image in self.images for text in image.references if not has_words(text)]
+        self._count("caption(s) without words", wordless)
+        self.images = [replace(i, references=[*filter(has_words, i.references)]) for i in self.images]
+        self._keep([bool(image.references) for image in self.images], "without captions")
+        require(bool(self.images), "No caption has a word in it. Check the file, and --text-column.")
 
-def with_splits(images: list[CaptionedImage], seed: int) -> list[CaptionedImage]:
-    """Keep the splits that the source gives, and draw those that it lacks."""
-    given = {image.split for image in images} - {None}
-    if "train" in given:
-        _log_skipped("image(s) in no split:", [image.id for image in images if image.split is None])
-        images = [image for image in images if image.split]
-    elif len(given) == 1 and all(image.split for image in images):
-        logger.info("The source is a single %s split, so it is split afresh.", given.pop())
-        images = [replace(image, split="train") for image in images]
-    else:
-        images = [replace(image, split=image.split or "train") for image in images]
+    def settle_splits(self, seed: int) -> None:
+        """Keep the splits that the source gives, and draw those that it lacks."""
+        given = {image.split for image in self.images} - {None}
+        if "train" in given:
+            self._keep([image.split is not None for image in self.images], "in no split")
+        elif len(given) == 1 and all(image.split for image in self.images):
+            logger.info("The source is a single %s split, so it is split afresh.", given.pop())
+            self.images = [replace(image, split=None) for image in self.images]
+        images = [replace(image, split=image.split or "train") for image in self.images]
 
-    # Test images come out of a given validation split, as is usual for COCO.
-    share = min(MOST_HELD_OUT, max(1, len(images) // 10))
-    drawn: dict[str, str] = {}
-    for split in ("test", "valid"):
-        if split not in given:
-            donor = "valid" if "valid" in given else "train"
-            pool = sorted(image.id for image in images if image.split == donor and image.id not in drawn)
-            count = min(MOST_HELD_OUT, len(pool) // 2) if donor == "valid" else min(share, len(pool))
-            drawn |= dict.fromkeys(random.Random(seed).sample(pool, count), split)
-            logger.info(
-                "No %s split is given: drew %d %s images for it (seed %d).", split, count, donor, seed
+        # Test images come out of a given validation split, as is usual for COCO.
+        share = min(MOST_HELD_OUT, max(1, len(images) // 10))
+        drawn: dict[str, str] = {}
+        for split in ("test", "valid"):
+            if split not in given:
+                donor = "valid" if "valid" in given else "train"
+                pool = sorted(image.id for image in images if image.split == donor and image.id not in drawn)
+                count = min(MOST_HELD_OUT, len(pool) // 2) if donor == "valid" else min(share, len(pool))
+                drawn |= dict.fromkeys(random.Random(seed).sample(pool, count), split)
+                logger.info(
+                    "No %s split is given: drew %d %s images for it (seed %d).", split, count, donor, seed
+                )
+        self.images = [replace(image, split=drawn.get(image.id, image.split)) for image in images]
+        self._check_training_is_left()
+        for split in ("valid", "test"):
+            if sum(image.split == split for image in self.images) < 2:
+                logger.warning("The %s split has under 2 images, too few for CIDEr. Add images to it.", split)
+
+    def keep_found(self, found: Sequence[Found | None], what: str, flag: str, skip: bool) -> list[Found]:
+        """Leave out the images for which nothing was found, if `skip`. Otherwise they are an error."""
+        missing = [image.id for image, one in zip(self.images, found, strict=True) if one is None]
+        if missing and (not skip or len(missing) == len(found)):
+            raise UserError(
+                f"{len(missing):,} of {len(found):,} captioned images have no {what}: "
+                f"{some_of(missing, 10)}. "
+                f"Check {flag}, or leave them out with --skip-missing."
             )
-    images = [replace(image, split=drawn.get(image.id, image.split)) for image in images]
-    if not any(image.split == "train" for image in images):
-        raise UserError(f"None of the {len(images)} images is left to train on. Add training images.")
-    for split in ("valid", "test"):
-        if sum(image.split == split for image in images) < 2:
-            logger.warning("The %s split has under 2 images, too few for CIDEr. Add images to it.", split)
-    return images
+        self._keep([one is not None for one in found], f"with no {what}")
+        self._check_training_is_left()
+        return [one for one in found if one is not None]
 
+    def keep_those_with_photos(self, root: Path, skip: bool) -> list[Path]:
+        """Give each image the absolute path of its photo. All are decoded now, to find any broken one."""
+        from tqdm import tqdm
 
-def with_files(images: list[CaptionedImage], root: Path, skip_missing: bool) -> list[CaptionedImage]:
-    """Give each image the absolute path of its photo."""
-    names = [image.file or image.id for image in images]
-    paths = find_images(root.absolute(), names)
-    missing = [name for name, path in zip(names, paths, strict=True) if path is None]
-    if missing and (not skip_missing or len(missing) == len(images)):
-        raise UserError(
-            f"{len(missing):,} of {len(images):,} captioned images are not under {root}: {some_of(missing)}. "
-            "Name their folder with --images, or leave them out with --skip-missing."
-        )
-    _log_skipped("image(s) without a photo:", missing)
-    return [replace(image, file=str(path)) for image, path in zip(images, paths, strict=True) if path]
+        paths = self.keep_found(self._photos_in(root), f"photo under {root}", "--images", skip)
+        with ThreadPoolExecutor() as pool:
+            faults = [*tqdm(pool.map(_fault_of, paths), "Checking photos", len(paths), unit="image", delay=2)]
+        if (broken := [*filter(None, faults)]) and not skip:
+            others = [path for path, fault in zip(paths, faults, strict=True) if fault][1:]
+            more = f" Also unreadable: {some_of(others)}." if others else ""
+            raise UserError(f"{broken[0]}{more} --skip-missing leaves out unreadable photos.")
+        self.images = [replace(image, file=str(path)) for image, path in zip(self.images, paths, strict=True)]
+        self._keep([fault is None for fault in faults], "with an unreadable photo")
+        self._check_training_is_left()
+        owners: dict[Path, CaptionedImage] = {}
+        for image in self.images:
+            if (first := owners.setdefault(Path(str(image.file)).resolve(), image)).split != image.split:
+                raise UserError(
+                    f"{image.file} is {first.id} in {first.split} and {image.id} in {image.split}. "
+                    "Give each photo one id, so that it is in one split."
+                )
+        return [Path(str(image.file)) for image in self.images]
+
+    def note_photos(self, root: Path | None) -> None:
+        """Imported features need no photos, but the report and the rating page show those that are known."""
+        paths = self._photos_in(root) if root else [None] * len(self.images)
+        if root and not all(paths):
+            logger.warning(
+                "%d images have no photo under %s, so pages cannot show them.", paths.count(None), root
+            )
+        self.images = [
+            replace(i, file=str(path) if path else None) for i, path in zip(self.images, paths, strict=True)
+        ]
+
+    def _photos_in(self, root: Path) -> list[Path | None]:
+        return find_images(root.absolute(), [image.file or image.id for image in self.images])
+
+    def _check_training_is_left(self) -> None:
+        if not any(image.split == "train" for image in self.images):
+            raise UserError(
+                f"None of the {len(self.images)} images is left to train on. Add training images."
+            )
+
+    def _keep(self, kept: list[bool], why_not: str) -> None:
+        pairs = [*zip(self.images, kept, strict=True)]
+        self._count(f"image(s) {why_not}", [image.id for image, keep in pairs if not keep])
+        self.images = [image for image, keep in pairs if keep]
+
+    def _count(self, what: str, ids: list[str]) -> None:
+        if ids:
+            self.skipped.append(f"{len(ids):,} {what}")
+            logger.warning("Skipped %s: %s", self.skipped[-1], some_of(ids))
 
 
 def joined(image: CaptionedImage, seed: int) -> CaptionedImage:
     """Make the image's captions, in seeded order, the sentences of one reference."""
     sentences = [text if text.endswith((".", "!", "?")) else f"{text} ." for text in image.references]
     random.Random(f"{seed} {image.id}").shuffle(sentences)
-    return replace(image, references=[" ".join(sentences)])
+    return replace(image, references=[checked(" ".join(sentences), f"{image.id}, with --join-captions")])
 
 
-def _log_skipped(what: str, ids: list[str]) -> None:
-    if ids:
-        logger.warning("Skipped %d %s %s", len(ids), what, some_of(ids))
+def _fault_of(path: Path) -> str | None:
+    from osct_plugin.data.images import check_photo
+
+    try:
+        check_photo(path)
+    except UserError as error:
+        return str(error)
+    return None

@@ -18,7 +18,7 @@ _PLAIN_FORMS = str.maketrans(
     | {"\u00ad": "", "\u200b": " ", "\ufeff": " "}
 )
 _UNPRINTABLE = regex.compile(r"[\p{Cc}\p{Cs}]")
-_BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
+BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
 _FUSED_WORDS = regex.compile(
     r"\b(?|(can)(not)|(gon|wan)(na)|(got)(ta)|(gim|lem)(me))(?![\w-])"
     r"|(?<!\w)(?|('t)(is|was))\b|(?|(\p{L})(n't))",
@@ -74,6 +74,10 @@ def scored_words(text: str) -> list[str]:
     return [token for token in tokenise(text) if token not in PUNCTUATION]
 
 
+def has_words(text: str) -> bool:
+    return any(map(str.isalnum, text)) or bool(scored_words(text))
+
+
 def model_tokens(text: str) -> list[str]:
     """What a model learns to write: the scored words, with commas and a full stop after each sentence."""
     tokens: list[str] = []
@@ -100,4 +104,4 @@ def _split_chunk(chunk: str, following: str) -> tuple[str, ...]:
         if token != " ":
             tokens.append(token[0] if token[0] in ".-'" and len(set(token)) == 1 else token)
         start = end
-    return tuple(_BRACKETS.get(token, token) for token in tokens)
+    return tuple(BRACKETS.get(token, token) for token in tokens)

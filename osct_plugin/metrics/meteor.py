@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from pycocoevalcap.meteor import meteor as bundled
 
 logger = logging.getLogger(__name__)
@@ -14,10 +15,16 @@ logger = logging.getLogger(__name__)
 # METEOR prints and parses numbers in the machine's locale unless told otherwise.
 _JAVA = ["java", "-Xmx2G", "-Duser.language=en", "-Duser.country=US", "-Dfile.encoding=UTF-8"]
 SECONDS_TO_START, SECONDS_PER_WORD = 300.0, 0.01
+# Its parameters for English, and the weights of exact, stem, synonym and paraphrase matches.
+_ALPHA, _BETA, _GAMMA, _DELTA, _WEIGHTS = 0.85, 0.2, 0.6, 0.75, np.array([1.0, 0.6, 0.8, 0.6])
 
 
-def meteor(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> float | None:
-    """The corpus score of tokenised texts, from 0 to 1, or `None` with the reason logged."""
+def meteor_counts(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray | None:
+    """The program's 23 counts for each tokenised text, or `None` with the reason logged.
+
+    They are pairs, for the text and for its best reference: words; function words; and for each kind of
+    match, matched content words and matched function words. Then come the chunks, and a pair of all matches.
+    """
     # The program wants as many references for every image. It takes the best, so repeats change nothing.
     most = max(map(len, references))
     padded = [texts[min(index, len(texts) - 1)] for texts in references for index in range(most)]
@@ -28,16 +35,32 @@ def meteor(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> fl
             Path(scratch, name).write_text("".join(f"{line}\n" for line in lines), "utf-8")
         command = [*_JAVA, "-jar", str(jar), "hypotheses", "references", "-l", "en", "-norm", "-r", str(most)]
         try:
-            run = subprocess.run(command, cwd=scratch, capture_output=True, errors="replace", timeout=seconds)
+            run = subprocess.run(
+                [*command, "-ssOut"], cwd=scratch, capture_output=True, errors="replace", timeout=seconds
+            )
         except OSError:
             logger.warning("METEOR is left out: it needs Java. Install a Java runtime, such as default-jre.")
             return None
         except subprocess.TimeoutExpired:
             logger.warning("METEOR is left out: Java gave no answer within %d seconds.", seconds)
             return None
-    if score := re.search(r"^Final score:\s*(\d\S*)", run.stdout, re.MULTILINE):
-        return float(score[1])
-    logger.warning(
-        "METEOR is left out: Java ended with status %d. %s", run.returncode, run.stderr.strip()[:300]
-    )
-    return None
+    rows = re.findall(r"^(?:\d\S* ){22}\d\S*", run.stdout, re.MULTILINE)
+    if len(rows) != len(hypotheses):
+        logger.warning(
+            "METEOR is left out: Java ended with status %d. %s", run.returncode, run.stderr.strip()[:300]
+        )
+        return None
+    counts = np.array([row.split() for row in rows], float)
+    # A text that matches whole and in one piece counts as having no chunk.
+    counts[(counts[:, :2] == counts[:, -2:]).all(axis=1) & (counts[:, -3] == 1), -3] = 0
+    return counts
+
+
+def meteor(sums: np.ndarray) -> np.ndarray:
+    """METEOR times 100, from sums (sets, 23) of `meteor_counts`."""
+    words, function_words, matches = sums[:, :2], sums[:, 2:4], sums[:, 4:20].reshape(-1, 4, 2, 2)
+    matched = np.einsum("skcp,k,c->sp", matches, _WEIGHTS, [_DELTA, 1 - _DELTA])
+    with np.errstate(invalid="ignore"):
+        precision, recall = (matched / (_DELTA * (words - function_words) + (1 - _DELTA) * function_words)).T
+        mean = precision * recall / (_ALPHA * precision + (1 - _ALPHA) * recall)
+        return np.nan_to_num(100 * mean * (1 - _GAMMA * (sums[:, -3] / sums[:, -2:].mean(axis=1)) ** _BETA))

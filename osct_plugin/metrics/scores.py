@@ -1,94 +1,164 @@
-"""The reported scores of one system."""
+"""The reported scores of one system or several."""
 
 import logging
-import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from osct_plugin import __version__
 from osct_plugin.data import tokeniser
-from osct_plugin.metrics import readability
+from osct_plugin.data.references import References
+from osct_plugin.data.tokeniser import scored_words
+from osct_plugin.metrics import readability, significance
+from osct_plugin.metrics.meteor import meteor, meteor_counts
+from osct_plugin.metrics.names import BLEU, METRICS, OVERLAP_METRICS, SACREBLEU_METRICS
+from osct_plugin.metrics.overlap import ReferenceSet, Words, bleu
+from osct_plugin.metrics.statistics import Statistics
 
 if TYPE_CHECKING:
     from osct_plugin.metrics.language_model import LanguageModel
 
 logger = logging.getLogger(__name__)
 
-BLEU = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4")
-OVERLAP_METRICS = (*BLEU, "METEOR", "ROUGE-L", "CIDEr")
-METRICS = (*OVERLAP_METRICS, "bad_endings", "novelty", "repeated_trigrams")
-
 Scores = dict[str, Any]
 
 
-def score(
-    captions: Mapping[str, str],
-    references: Mapping[str, Sequence[str]],
-    training_texts: Sequence[str] = (),
-    metrics: Collection[str] = METRICS,
-    language_model: "LanguageModel | None" = None,
-) -> Scores:
-    """Score raw captions against their images' raw references. Every metric is times 100, or `None`."""
-    words = [tokeniser.scored_words(caption) for caption in captions.values()]
-    theirs = [[" ".join(tokeniser.scored_words(text)) for text in references[key]] for key in captions]
-    if "CIDEr" in metrics and len(captions) == 1:
-        metrics = set(metrics) - {"CIDEr"}
-        logger.warning(
-            "CIDEr is left out: it weighs words by their rarity among the scored images, "
-            "so one image alone always scores 0. Score more images together."
+@dataclass(frozen=True)
+class Scored:
+    ids: tuple[str, ...]
+    statistics: dict[str, Statistics]
+    """Of the metrics that could be computed."""
+    scores: Scores
+    """What is reported. Every metric is times 100, or `None`."""
+
+
+class Scorer:
+    def __init__(
+        self,
+        references: References,
+        metrics: Collection[str] = METRICS,
+        language_model: "LanguageModel | None" = None,
+        cider_corpus: Sequence[Sequence[str]] | None = None,
+    ) -> None:
+        """`cider_corpus` has each image's raw references, for CIDEr's document frequencies."""
+        self._references, self._metrics, self._model = references, {*metrics}, language_model
+        self._corpus = [[scored_words(text) for text in image] for image in cider_corpus or ()]
+        self._sets: dict[tuple[str, ...], ReferenceSet] = {}
+        if "novelty" in metrics and not references.training_texts:
+            self._metrics.remove("novelty")
+            logger.warning("novelty is left out: it needs --references with a training split.")
+
+    def score_all(
+        self, systems: Mapping[str, Mapping[str, str]], resamples: int = significance.RESAMPLES, seed: int = 1
+    ) -> dict[str, Scored]:
+        """Score each system's raw captions by image id. Several systems are compared with the first."""
+        results, images = {}, len(self._references.images)
+        for name, captions in systems.items():
+            if len(captions) < images:
+                logger.warning(
+                    "%s covers %d of %d images. Only those are scored.", name, len(captions), images
+                )
+            logger.info("Scoring %s", name)
+            results[name] = self.score(captions)
+        if len({result.ids for result in results.values()}) > 1:
+            logger.warning("The systems cover different images, so they get no intervals or p-values.")
+        elif len(results) > 1:
+            compared = significance.compare(
+                {name: results[name].statistics for name in results}, resamples, seed
+            )
+            for name, result in results.items():
+                result.scores.update(compared[name])
+                result.scores["signature"] += f"|bootstrap:{resamples},seed={seed}"
+        return results
+
+    def score(self, captions: Mapping[str, str]) -> Scored:
+        ids = tuple(key for key in self._references.images if key in captions)
+        texts, raw = [captions[key] for key in ids], [self._references.images[key].references for key in ids]
+        if ids not in self._sets:
+            self._sets[ids] = ReferenceSet(
+                [[*map(scored_words, image)] for image in raw], self._corpus or None
+            )
+        words = [*map(scored_words, texts)]
+        endings = readability.bad_endings(words)
+        whole, stripped = self._overlap(self._sets[ids], words)
+        statistics = whole | self._readability(words, texts)
+        extras: Scores = {}
+        for name in SACREBLEU_METRICS:
+            if name in self._metrics:
+                from osct_plugin.metrics.sacre import sacrebleu_statistics
+
+                statistics[name], extras[f"{name}_signature"] = sacrebleu_statistics(name, texts, raw)
+        if "bad_endings" in self._metrics:
+            extras["commonest_endings"] = readability.commonest(endings, len(words))
+            extras["stripped"] = dict.fromkeys(OVERLAP_METRICS) | {
+                name: stripped[name].score for name in stripped
+            }
+        scores = dict.fromkeys(METRICS) | {name: found.score for name, found in statistics.items()}
+        return Scored(
+            ids, statistics, scores | extras | {"images": len(ids), "signature": self._signature(raw)}
         )
-    if "novelty" in metrics and not training_texts:
-        metrics = set(metrics) - {"novelty"}
-        logger.warning("novelty is left out: it needs --references with a training split.")
 
-    overlap = _overlap(words, theirs, metrics)
-    scores: Scores = dict.fromkeys(METRICS) | overlap
-    endings = readability.bad_endings(words)
-    if "novelty" in metrics:
-        seen = readability.SeenTexts(map(tokeniser.scored_words, training_texts))
-        scores["novelty"] = 100 * seen.count_novel(words) / len(words)
-    if "repeated_trigrams" in metrics:
-        repeats, trigrams = readability.repeated_trigrams(words)
-        scores["repeated_trigrams"] = 100 * repeats / max(trigrams, 1)
-    if language_model:
-        parts = [language_model.log_likelihood(tokeniser.model_tokens(text)) for text in captions.values()]
-        scores["perplexity"] = math.exp(-sum(total for total, _ in parts) / sum(count for _, count in parts))
-    if "bad_endings" in metrics:
-        scores["bad_endings"] = 100 * endings.total() / len(words)
-        scores["commonest_endings"] = readability.commonest(endings, len(words))
-        computed = [name for name, value in overlap.items() if value is not None]
-        scores["stripped"] = (
-            _overlap([*map(readability.stripped, words)], theirs, computed) if endings else overlap
+    def _overlap(self, references: ReferenceSet, words: Sequence[Words]) -> tuple[dict[str, Statistics], ...]:
+        """The statistics of the texts as they are, and of the texts without their bad endings."""
+        pairs, stripped_rows = [*enumerate(words)], [*range(len(words))]
+        for row, text in enumerate(words):
+            if "bad_endings" in self._metrics and (shorter := readability.stripped(text)) != text:
+                stripped_rows[row] = len(pairs)
+                pairs.append((row, shorter))
+
+        found = {}
+        if self._metrics & {*BLEU}:
+            counts = np.array([references.bleu_counts(*pair) for pair in pairs], float)
+            found = {
+                name: Statistics(counts, partial(bleu, n))
+                for n, name in enumerate(BLEU, 1)
+                if name in self._metrics
+            }
+        if "METEOR" in self._metrics:
+            theirs = [[*map(" ".join, references.images[row])] for row, _ in pairs]
+            if (matches := meteor_counts([" ".join(text) for _, text in pairs], theirs)) is not None:
+                found["METEOR"] = Statistics(matches, meteor)
+        if "ROUGE-L" in self._metrics:
+            found["ROUGE-L"] = Statistics.percent([references.rouge(*pair) for pair in pairs])
+        if "CIDEr" in self._metrics and len(self._corpus or words) > 1:
+            found["CIDEr"] = Statistics.percent([references.cider(*pair) for pair in pairs])
+        elif "CIDEr" in self._metrics:
+            logger.warning(
+                "CIDEr is left out: it weighs words by their rarity among the scored images, so one image "
+                "alone always scores 0. Score more images together, or take the weights from --cider-corpus."
+            )
+        picks = (slice(len(words)), stripped_rows)
+        return tuple(
+            {name: replace(one, rows=one.rows[pick]) for name, one in found.items()} for pick in picks
         )
 
-    counts = sorted({len(texts) for texts in theirs})
-    signature = (
-        f"osct:{__version__}|tok:{tokeniser.NAME}|pycocoevalcap:{version('pycocoevalcap')}"
-        f"|images:{len(captions)}|refs:{counts[0]}{f'-{counts[-1]}' if counts[1:] else ''}"
-        "|cider:D,sigma=6,df=scored-images,end-token=no"
-    )
-    return scores | {"images": len(captions), "signature": signature}
+    def _readability(self, words: Sequence[Words], texts: Sequence[str]) -> dict[str, Statistics]:
+        found = {}
+        if "bad_endings" in self._metrics:
+            found["bad_endings"] = Statistics.percent([readability.stripped(text) != text for text in words])
+        if "novelty" in self._metrics:
+            found["novelty"] = Statistics.percent([self._seen.count_novel([text]) for text in words])
+        if "repeated_trigrams" in self._metrics:
+            repeats = [readability.repeated_trigrams([text]) for text in words]
+            found["repeated_trigrams"] = Statistics.percent(*zip(*repeats, strict=True))
+        if self._model:
+            rows = np.array([self._model.log_likelihood(tokeniser.model_tokens(text)) for text in texts])
+            found["perplexity"] = Statistics(rows, lambda sums: np.exp(-sums[:, 0] / sums[:, 1]))
+        return found
 
+    @cached_property
+    def _seen(self) -> readability.SeenTexts:
+        return readability.SeenTexts(map(scored_words, self._references.training_texts))
 
-def _overlap(
-    words: Sequence[Sequence[str]], references: list[list[str]], metrics: Collection[str]
-) -> dict[str, float | None]:
-    from pycocoevalcap.bleu.bleu import Bleu
-    from pycocoevalcap.cider.cider import Cider
-    from pycocoevalcap.rouge.rouge import Rouge
-
-    from osct_plugin.metrics.meteor import meteor
-
-    ours, theirs = {row: [" ".join(text)] for row, text in enumerate(words)}, dict(enumerate(references))
-    found: dict[str, float | None] = {}
-    if set(BLEU) & set(metrics):
-        found.update(zip(BLEU, Bleu().compute_score(theirs, ours, verbose=0)[0], strict=True))
-    if "METEOR" in metrics:
-        found["METEOR"] = meteor([text for (text,) in ours.values()], references)
-    if "ROUGE-L" in metrics:
-        found["ROUGE-L"] = Rouge().compute_score(theirs, ours)[0]
-    if "CIDEr" in metrics:
-        found["CIDEr"] = Cider().compute_score(theirs, ours)[0]
-    values = {name: found[name] if name in metrics else None for name in OVERLAP_METRICS}
-    return {name: None if value is None else 100 * float(value) for name, value in values.items()}
+    def _signature(self, references: Sequence[Sequence[str]]) -> str:
+        counts = sorted({*map(len, references)})
+        frequencies = f"corpus-of-{len(self._corpus)}" if self._corpus else "scored-images"
+        return (
+            f"osct:{__version__}|tok:{tokeniser.NAME}|pycocoevalcap:{version('pycocoevalcap')}"
+            f"|images:{len(references)}|refs:{counts[0]}{f'-{counts[-1]}' if counts[1:] else ''}"
+            f"|cider:D,sigma=6,df={frequencies},end-token=no"
+        )

@@ -11,9 +11,8 @@ from typing import Any, Optional
 
 import torch
 from fairseq import utils
-from fairseq.data import Dictionary
 from fairseq.dataclass import ChoiceEnum
-from fairseq.tasks import FairseqTask, register_task
+from fairseq.tasks import register_task
 from omegaconf import MISSING, OmegaConf
 from torch import Tensor
 
@@ -26,14 +25,17 @@ from osct_plugin.metrics.token_scorer import TokenScorer
 from osct_plugin.models.base import Captioner
 from osct_plugin.models.packing import Packing
 from osct_plugin.options import option
+from osct_plugin.rl import diagnostics
 from osct_plugin.rl.behaviour import BehaviourPolicy
 from osct_plugin.rl.rollout import roll_out
-from osct_plugin.tasks import checkpoints, generation
+from osct_plugin.tasks import checkpoints
 from osct_plugin.tasks.dataset import CaptionDataset, load_dictionary
 from osct_plugin.tasks.flags import check_training_flags
+from osct_plugin.tasks.generation import DecodingTask
+from osct_plugin.tasks.history import HistoryWriter
 from osct_plugin.tasks.prior_options import Constraints, PriorConfig
 from osct_plugin.tasks.updates import Updater
-from osct_plugin.tasks.validation import Validator
+from osct_plugin.tasks.validation import FIGURES, Validator
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +54,7 @@ class CaptioningConfig(PriorConfig):
 
 
 @register_task("captioning", dataclass=CaptioningConfig)
-class CaptioningTask(FairseqTask):
+class CaptioningTask(DecodingTask):
     @classmethod
     def add_args(cls, parser: ArgumentParser) -> None:
         super().add_args(parser)
@@ -63,7 +65,8 @@ class CaptioningTask(FairseqTask):
         super().__init__(cfg)
         self.folder = DataFolder(Path(cfg.data))
         self._dictionary = load_dictionary(self.folder)
-        self.features = FeatureFile(self.folder.path / FEATURES)
+        with self.folder.reading(FEATURES) as path:
+            self.features = FeatureFile(path)
         self.feature_width, self.max_length = self.features.width, self.folder.manifest.max_length
         self.data_description = checkpoints.describe_data(self.folder.manifest, self._dictionary)
         self._tokenised: dict[str, dict[str, list[list[str]]]] = {}
@@ -72,6 +75,7 @@ class CaptioningTask(FairseqTask):
         """The `task_state` of the checkpoint that training starts from."""
         self._carried: dict[str, Any] | None = None
         self.updater: Updater | None = None
+        self._history: HistoryWriter | None = None
         self.resumes = False
         self._model: Any = None
         self.validation_cider: float | None = None
@@ -108,14 +112,6 @@ class CaptioningTask(FairseqTask):
 
     def _training_texts(self) -> Iterator[list[str]]:
         return chain.from_iterable(self._references("train").values())
-
-    @property
-    def source_dictionary(self) -> None:
-        return None
-
-    @property
-    def target_dictionary(self) -> Dictionary:
-        return self._dictionary
 
     def has_sharded_data(self, split: str) -> bool:
         """fairseq would take a colon in the folder's name for a list of shards."""
@@ -176,6 +172,13 @@ class CaptioningTask(FairseqTask):
         if checkpoint is not None:
             checkpoints.check_fits_run(checkpoint, cfg, self.resumes)
             self.start, self._carried = checkpoint["task_state"], checkpoint["task_state"].get("prior")
+            if self.resumes and 0 < cfg.optimization.max_update <= (
+                done := checkpoints.updates_of(checkpoint)
+            ):
+                # fairseq would train one more.
+                logger.info(f"The run has had its {done:,} updates. To go on, raise --max-update.")
+                raise SystemExit(0)
+        self._history = HistoryWriter(cfg, self.resumes)
 
     def state_dict(self) -> dict[str, Any]:
         state = {**self.data_description, "validation_cider": self.validation_cider}
@@ -228,18 +231,20 @@ class CaptioningTask(FairseqTask):
         if any("decoded" in log for log in logging_outputs):
             self.validator.log(logging_outputs)
         elif hasattr(criterion, "watch"):
-            criterion.watch(logging_outputs)
+            sums = diagnostics.summed(logging_outputs)
+            criterion.watch(sums)
+            if self._history and "reward" in sums:
+                self._history.observe(sums)
 
     def post_validate(self, model: Captioner, stats: dict[str, Any], meters: Any) -> None:
         self.validation_cider = stats.get("cider")
         self.validator.finish()
+        if self._history:
+            self._history.add("valid", {name: float(stats[name]) for name in FIGURES if name in stats})
 
-    def build_generator(self, models: list[Captioner], args: Any, **kwargs: Any) -> Any:
-        generator = super().build_generator(models, args, **kwargs)
-        generation.constrain(
-            generator, self.constraints.evaluation, args.no_repeat_ngram_size, self._dictionary
-        )
-        return generator
-
-    def inference_step(self, generator: Any, *args: Any, **kwargs: Any) -> generation.Hypotheses:
-        return generation.tidy(generator, super().inference_step(generator, *args, **kwargs), self.max_length)
+    def begin_epoch(self, epoch: int, model: Any) -> None:
+        """A curve starts at the warm start's score, unless a prior now changes how that is measured."""
+        cider = self.start and self.start["validation_cider"]
+        unconstrained = not (self.constraints.evaluation or self._carried)
+        if self._history and epoch == 1 and cider and unconstrained and not self.resumes:
+            self._history.add("valid", {"cider": cider})

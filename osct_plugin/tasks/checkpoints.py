@@ -30,8 +30,19 @@ def describe_data(manifest: Manifest, dictionary: Dictionary) -> dict[str, Any]:
 def open_checkpoint(path: str | Path, flag: str, data: dict[str, Any]) -> dict[str, Any]:
     """Open the checkpoint that `flag` names, if it was trained on data like that of `describe_data`."""
     checkpoint = _load(path, f"{flag} {path}")
-    check_same_data(checkpoint.get("task_state"), data, f"{flag} {path}")
+    check_same_data(checkpoint.get("task_state") or {}, data, f"{flag} {path}")
     return checkpoint
+
+
+def open_alone(path: Path) -> dict[str, Any]:
+    """Open a captioner's checkpoint where there is no DATA folder to check it against."""
+    checkpoint = _load(path, str(path))
+    _check_format(checkpoint.get("task_state") or {}, str(path))
+    return checkpoint
+
+
+def updates_of(checkpoint: dict[str, Any]) -> int:
+    return int(checkpoint["optimizer_history"][-1]["num_updates"])
 
 
 def open_language_model(path: str, dictionary: Dictionary) -> dict[str, Any]:
@@ -74,12 +85,23 @@ def _check_vocabulary(theirs: list[str], ours: list[str], name: str) -> None:
         raise UserError(f"{name} has another vocabulary than the DATA folder: {difference}. {_REMEDY}")
 
 
-def check_same_data(recorded: dict[str, Any] | None, data: dict[str, Any], name: str) -> None:
-    if not recorded or "osct_format" not in recorded:
+def _check_format(recorded: dict[str, Any], name: str) -> None:
+    if "osct_format" not in recorded:
         raise UserError(f"{name} is not an osct captioner. Name one trained with --task captioning.")
     if recorded["osct_format"] > FORMAT:
         raise UserError(f"{name} was written by a newer osct. Upgrade osct.")
+
+
+def check_same_data(recorded: dict[str, Any], data: dict[str, Any], name: str) -> None:
+    _check_format(recorded, name)
     _check_vocabulary(recorded["vocabulary"], data["vocabulary"], name)
+    theirs, ours = recorded["extractor"], data["extractor"]
+    if theirs.get("imported") and ours.get("imported"):
+        require(
+            theirs == ours,
+            f"{name} was trained on the features {theirs['name']}, and the DATA folder has {ours['name']}. "
+            f"{_REMEDY} Or, if one extractor made both, prepare with --extractor {theirs['name']}.",
+        )
     for key in ("tokeniser", "extractor", "feature_width"):
         if recorded[key] != data[key]:
             raise UserError(
@@ -122,6 +144,11 @@ def check_fits_run(checkpoint: dict[str, Any], cfg: Any, resumes: bool) -> None:
         cfg: the whole config of the run.
     """
     trained = checkpoint["cfg"]
+    require(
+        not (resumes and checkpoint["task_state"].get("exported")),
+        "An exported checkpoint has no optimiser, so it cannot resume. "
+        "Start from it with --finetune-from-model.",
+    )
     if resumes and trained["criterion"]["_name"] != cfg.criterion._name:
         raise UserError(
             f"This would resume a run of --criterion {trained['criterion']['_name']}. To start "

@@ -31,6 +31,11 @@ def _stacked(arrays: list[np.ndarray], padding: int) -> Tensor:
     return torch.from_numpy(stack)
 
 
+def padded_regions(regions: list[np.ndarray]) -> dict[str, Tensor]:
+    absent = [np.zeros(len(image), bool) for image in regions]
+    return {"features": _stacked(regions, 0), "padding_mask": _stacked(absent, True)}
+
+
 class CaptionDataset(FairseqDataset):
     """An item is an image and one of its references, as the target.
 
@@ -95,8 +100,7 @@ class CaptionDataset(FairseqDataset):
             "nsentences": len(rows),
             "ntokens": sum(map(len, targets)),
             "net_input": {
-                "features": _stacked(regions, 0),
-                "padding_mask": _stacked([np.zeros(len(image), bool) for image in regions], True),
+                **padded_regions(regions),
                 "reference": target,
                 "prev_output_tokens": _stacked(previous, self.pad),
             },

@@ -3,9 +3,11 @@
 import logging
 from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from fairseq.data import Dictionary
+from fairseq.tasks import FairseqTask
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -13,13 +15,41 @@ from osct_plugin.priors.constraint import Constraint
 from osct_plugin.priors.repetition import Repetition
 from osct_plugin.priors.search import SearchHook, without_fillers
 from osct_plugin.rl import diagnostics
+from osct_plugin.tasks.prior_options import Constraints
 
 logger = logging.getLogger(__name__)
 
 Hypotheses = list[list[dict[str, Tensor]]]
 
 
-def constrain(
+class DecodingTask(FairseqTask):
+    """The part of a task that generates. A subclass gives the dictionary, the limit and the constraints."""
+
+    _dictionary: Dictionary
+    max_length: int
+
+    @cached_property
+    def constraints(self) -> Constraints:
+        raise NotImplementedError
+
+    @property
+    def source_dictionary(self) -> None:
+        return None
+
+    @property
+    def target_dictionary(self) -> Dictionary:
+        return self._dictionary
+
+    def build_generator(self, models: list[Any], args: Any, **kwargs: Any) -> Any:
+        generator = super().build_generator(models, args, **kwargs)
+        _constrain(generator, self.constraints.evaluation, args.no_repeat_ngram_size, self._dictionary)
+        return generator
+
+    def inference_step(self, generator: Any, *args: Any, **kwargs: Any) -> Hypotheses:
+        return _tidy(generator, super().inference_step(generator, *args, **kwargs), self.max_length)
+
+
+def _constrain(
     generator: Any, constraint: Constraint | None, no_repeat_size: int, dictionary: Dictionary
 ) -> None:
     if no_repeat_size > 0:
@@ -31,7 +61,7 @@ def constrain(
         generator.prior_sums = Counter()
 
 
-def tidy(generator: Any, found: Hypotheses, max_length: int) -> Hypotheses:
+def _tidy(generator: Any, found: Hypotheses, max_length: int) -> Hypotheses:
     """Remove the search's fillers, and log the prior's figures over the best texts so far."""
     if not hasattr(generator, "prior_sums"):
         return found

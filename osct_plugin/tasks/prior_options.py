@@ -9,6 +9,8 @@ from typing import Any, Optional
 from fairseq.data import Dictionary
 from fairseq.dataclass import ChoiceEnum, FairseqDataclass
 
+from osct_plugin.data.captions.record import checked
+from osct_plugin.data.folder import DataFolder
 from osct_plugin.data.text_files import numbered_lines, read_text
 from osct_plugin.data.tokeniser import model_tokens
 from osct_plugin.errors import UserError, require
@@ -47,7 +49,7 @@ class PriorSettings(FairseqDataclass):
     prior: Optional[PRIORS] = option(None, "which words may come next (default: the checkpoint's prior)")
     prior_path: Optional[str] = option(
         None,
-        "a KenLM model, a language model's checkpoint, or for ngram a text file with a text on each line",
+        "a KenLM model, a language model's checkpoint, or for ngram a DATA folder or a file of texts",
     )
     prior_order: Optional[int] = option(None, "n, for the ngram prior (default: 4)")
     prior_min_count: Optional[int] = option(None, "how often an n-gram must have been seen (default: 5)")
@@ -139,7 +141,7 @@ def _build_prior(
         order, min_count = settings["prior_order"], settings["prior_min_count"]
         require(order >= 2 and min_count >= 1, "--prior-order starts from 2, and --prior-min-count from 1.")
         if content is None:
-            texts = _lines_of(Path(path)) if path else training_texts()
+            texts = _texts_at(Path(path)) if path else training_texts()
             content = count_ngrams((encode(text, dictionary) for text in texts), dictionary, order, min_count)
         require(
             len(content["words"]) > 0,
@@ -173,8 +175,12 @@ def _build_rules(settings: Settings) -> tuple[Repetition, ...]:
     return (Repetition(),) if settings["repetition"] == "ban" else ()
 
 
-def _lines_of(path: Path) -> Iterable[list[str]]:
-    return filter(None, (model_tokens(line) for _, line in numbered_lines(read_text(path))))
+def _texts_at(path: Path) -> Iterable[list[str]]:
+    if path.is_dir():
+        texts = [text for image in DataFolder(path).images("train") for text in image.references]
+    else:
+        texts = [checked(line, f"{path}, line {number}") for number, line in numbered_lines(read_text(path))]
+    return filter(None, map(model_tokens, texts))
 
 
 def _places(text: str, flag: str) -> list[str]:

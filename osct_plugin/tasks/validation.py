@@ -29,6 +29,7 @@ _PERCENT_OF = {
     "novelty": "decoded",
     "repeated_trigrams": "trigrams",
 }
+FIGURES = (*_PERCENT_OF, "allowed_words", "perplexity")
 
 
 class Validator:

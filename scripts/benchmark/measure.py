@@ -35,7 +35,7 @@ class Floor(SelfCritical):
         loss = images * total / tokens
         return loss, images, {"loss": loss.detach(), "ntokens": sample["ntokens"], "nsentences": images}
 
-    def watch(self, logging_outputs: list[dict[str, Any]]) -> None:
+    def watch(self, sums: dict[str, float]) -> None:
         pass
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from osct_plugin.data import folder, tokeniser
 from osct_plugin.data.captions import CaptionedImage
-from osct_plugin.data.features import write_features
+from osct_plugin.data.features import FeatureSource
+from osct_plugin.data.prepare import TextSummary, write_folder
 
 WORDS = 10_000
 
@@ -42,11 +42,8 @@ def write_workload(path: Path, workload: Workload, images: int) -> None:
         for row, split in enumerate(splits)
     ]
     counts = {split: {"images": splits.count(split)} for split in ("train", "valid")}
-    width = workload.feature_width
-    manifest = folder.Manifest(tokeniser.NAME, {"name": "synthetic"}, width, workload.tokens, counts)
-    noise = generator.standard_normal((workload.regions + 1000, width), np.float32).astype(np.float16)
-    regions = (noise[row % 1000 :][: workload.regions] for row in range(images))
-    with folder.staged(path) as staging:
-        ids = [image.id for image in captioned]
-        write_features(staging / folder.FEATURES, ids, [workload.regions] * images, width, regions)
-        folder.write_text_files(staging, manifest, captioned, dict.fromkeys(words.tolist(), 1))
+    noise = generator.standard_normal((workload.regions + 1000, workload.feature_width)).astype(np.float16)
+    features = FeatureSource.of_arrays([noise[row % 1000 :][: workload.regions] for row in range(images)])
+    write_folder(
+        path, captioned, TextSummary(dict.fromkeys(words.tolist(), 1), workload.tokens, counts), features
+    )

@@ -99,6 +99,7 @@ train() {
     --optimizer adam --adam-betas 0.9,0.98 --clip-norm 1 --max-update "$updates" \
     --lr "$rate" --lr-scheduler polynomial_decay --warmup-updates $((updates / 20)) --total-num-update "$updates" \
     --best-checkpoint-metric cider --maximize-best-checkpoint-metric --batch-size-valid 100 \
+    --validate-interval-updates $((updates / 5)) \
     --save-dir "$RUN/$name" --no-epoch-checkpoints --log-format simple --log-interval 50 --num-workers 0
 }
 
@@ -107,7 +108,7 @@ fine_tune() {
   train "$@" --arch $TARGET --finetune-from-model "$RUN/xe/checkpoint_best.pt"
 }
 
-# report FILE NAME...: decodes the test split greedily with each stage's best checkpoint, and scores them all.
+# report FILE NAME...: decodes the test split greedily with each stage's best checkpoint, and reports on them.
 report() {
   local file=$1 name outputs=()
   shift
@@ -117,4 +118,5 @@ report() {
       --beam 1 --batch-size 100 --num-workers 0 --results-path "$RUN/$name" 2>&1 | { grep -vF '| INFO |' >&2 || true; }
   done
   run osct score --references "$RUN/data" --hypotheses "${outputs[@]}" --examples 4 --out "$RUN/$file"
+  run osct report "$RUN" --out "$RUN/report.html"
 }

@@ -1,0 +1,106 @@
+"""Caption photos with a checkpoint."""
+
+import json
+import logging
+import os
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from osct_plugin.cli.arguments import positive
+from osct_plugin.data.image_names import files_below, is_photo
+from osct_plugin.errors import UserError, require
+
+logger = logging.getLogger(__name__)
+
+_PRIOR_FLAGS: dict[str, dict[str, Any]] = {
+    "prior": {"choices": ["none", "ngram", "kenlm", "neural"]},
+    "prior_path": {"metavar": "PATH"},
+    "prior_order": {"type": int, "metavar": "N"},
+    "prior_min_count": {"type": int, "metavar": "N"},
+    "prior_threshold": {"type": float, "metavar": "P"},
+    "prior_threshold_cap": {"type": float, "metavar": "P"},
+    "repetition": {"choices": ["none", "ban", "penalty"]},
+    "repetition_penalty": {"type": float, "metavar": "X"},
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="a checkpoint from fairseq-train or osct export")
+    add("inputs", nargs="+", metavar="IMAGE_OR_DIR", help="photos, folders of them, or files of features")
+    add("--beam", type=positive, metavar="N", help="1 is greedy (default: 5, or --nbest if that is more)")
+    add("--nbest", type=positive, default=1, metavar="N", help="print the N best texts")
+    add(
+        "--no-repeat-ngram-size", type=positive, default=0, metavar="N", help="never repeat N tokens in a row"
+    )
+    add("--extractor", metavar="NAME", help="the model's own extractor, if its folder has moved")
+    add("--json", action="store_true", help='print [{"image", "caption"}], in input order')
+    group = parser.add_argument_group("prior", "As in fairseq-generate. The default is the checkpoint's own.")
+    for name, options in _PRIOR_FLAGS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", **options)
+
+
+def run(args: Namespace) -> None:
+    from tqdm import tqdm
+
+    from osct_plugin.inference.model import CaptionModel
+
+    for name in ("fairseq", "osct_plugin.tasks.generation"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    model = CaptionModel(
+        args.model, extractor=args.extractor, **{name: vars(args)[name] for name in _PRIOR_FLAGS}
+    )
+    faults: list[UserError] = []
+    inputs = [found for given in args.inputs for found in _expand(given, model.takes_photos, faults)]
+    found = model._search(
+        [image for _, image in inputs], args.nbest, args.beam or max(5, args.nbest), args.no_repeat_ngram_size
+    )
+    records = []
+    for (name, _), texts in zip(
+        inputs, tqdm(found, total=len(inputs), unit="image", delay=3, disable=None), strict=True
+    ):
+        if isinstance(texts, UserError):
+            _note(texts, faults)
+        elif args.json:
+            nbest = (
+                {"nbest": [{"caption": one.text, "score": one.score} for one in texts]}
+                if args.nbest > 1
+                else {}
+            )
+            records.append({"image": name, "caption": texts[0].text, **nbest})
+        else:
+            shown = name if name.isprintable() else ascii(name)
+            for one in texts:
+                tqdm.write(f"{shown}\t{one.text}" + f"\t{one.score:.3f}" * (args.nbest > 1))
+    if args.json:
+        print(json.dumps(records, indent=2))
+    require(not faults, f"{len(faults):,} input(s) got no caption, for the reasons above.")
+
+
+def _expand(given: str, takes_photos: bool, faults: list[UserError]) -> list[tuple[str, Any]]:
+    """Each image that an argument stands for, with its name."""
+    from osct_plugin.data.importers.sources import index_features, is_feature_file
+
+    paths = [given]
+    if Path(given).is_dir():
+        files = files_below(Path(given))
+        photos, features = [path for path in files if is_photo(path.name)], [*filter(is_feature_file, files)]
+        paths = [*map(os.fspath, (photos or features) if takes_photos else (features or photos))]
+        if not paths:
+            _note(UserError(f"{given} holds no photos."), faults)
+    images: dict[str, Any] = {}
+    for path in paths:
+        try:
+            if is_feature_file(Path(path)) and Path(path).suffix.lower() not in (".npy", ".npz"):
+                images |= {entry.key: entry for entry in index_features([Path(path)])}
+            else:
+                images[path] = path
+        except UserError as error:
+            _note(error, faults)
+    return [*images.items()]
+
+
+def _note(fault: UserError, faults: list[UserError]) -> None:
+    logger.error("%s", fault)
+    faults.append(fault)

@@ -1,0 +1,134 @@
+"""Run a blind study in which people choose between two systems' texts."""
+
+import logging
+from argparse import ArgumentParser, Namespace
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from tabulate import tabulate
+
+from osct_plugin.cli.arguments import add_column_arguments, columns_of, positive, whole
+from osct_plugin.data.hypotheses import HypothesisFile, short_names
+from osct_plugin.data.image_names import find_images
+from osct_plugin.data.references import read_references
+from osct_plugin.data.spreadsheet import write_csv
+from osct_plugin.errors import UserError, require
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    steps = parser.add_subparsers(title="steps", metavar="STEP", required=True)
+    new, serve, results = parsers = [
+        steps.add_parser(step.__name__[1:], help=step.__doc__, description=step.__doc__) for step in _STEPS
+    ]
+    for step, own in zip(_STEPS, parsers, strict=True):
+        own.add_argument("study", type=Path, metavar="STUDY", help="the study's SQLite file")
+        own.set_defaults(step=step)
+
+    add = new.add_argument
+    add("--references", type=Path, required=True, metavar="R", help="a DATA folder or a caption file")
+    add("--hypotheses", type=Path, nargs=2, required=True, metavar=("A", "B"), help="as in osct score")
+    add("--split", metavar="S", help="as in osct score")
+    add_column_arguments(new)
+    add("--images", type=Path, metavar="DIR", help="where the photos are, if R does not say")
+    add("--count", type=positive, default=200, metavar="N", help="images to draw (default: %(default)s)")
+    add("--seed", type=whole, default=1, help="for the images and the orders (default: %(default)s)")
+
+    serve.add_argument(
+        "--host", default="127.0.0.1", help="default: %(default)s, which only this machine reaches"
+    )
+    serve.add_argument("--port", type=whole, default=8000, help="default: %(default)s; 0 takes a free one")
+    results.add_argument("--csv", type=Path, metavar="FILE.csv", help="write every vote")
+
+
+def run(args: Namespace) -> None:
+    args.step(args)
+
+
+def _new(args: Namespace) -> None:
+    """Draw the images, and store them with both systems' texts."""
+    from osct_plugin.data.folder import is_data_folder
+    from osct_plugin.web.study import Study, create_study
+
+    files, source = [*map(HypothesisFile, args.hypotheses)], args.references
+    images = read_references(source, args.split, files, columns_of(args)).images
+    systems = {
+        name: file.captions(images) for name, file in zip(short_names(args.hypotheses), files, strict=True)
+    }
+    if args.images or not is_data_folder(source):
+        root = args.images or (source if source.is_dir() else source.parent)
+        paths = find_images(root, [image.file or image.id for image in images.values()])
+        images = {
+            key: replace(images[key], file=str(path) if path else None)
+            for key, path in zip(images, paths, strict=True)
+        }
+    create_study(args.study, images, systems, args.count, args.seed)
+    print(f"Wrote {args.study}: {' against '.join(systems)}, on {len(Study(args.study)):,} images")
+
+
+def _serve(args: Namespace) -> None:
+    """Serve the rating page until Ctrl-C. Serve it again to go on."""
+    import waitress
+
+    from osct_plugin.web.server import LARGEST_REQUEST, create_app
+    from osct_plugin.web.study import Study
+
+    app = create_app(Study(args.study), args.host)
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)
+    try:
+        require(args.port < 2**16, "--port is at most 65535.")
+        server = waitress.create_server(
+            app, host=args.host, port=args.port, max_request_body_size=LARGEST_REQUEST
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot listen on {args.host}:{args.port}: {error}. Try another --port or --host."
+        ) from error
+    print(f"Raters open http://{args.host}:{getattr(server, 'effective_port', args.port)}/", flush=True)
+    with suppress(KeyboardInterrupt):
+        server.run()
+
+
+def _results(args: Namespace) -> None:
+    """Print the first system's wins, ties and losses."""
+    from osct_plugin.web.study import Study
+    from osct_plugin.web.tally import tally
+
+    study = Study(args.study)
+    (a, b), votes = study.systems, study.votes()
+    require(bool(votes), f"{args.study} has no votes yet. Serve it with `osct rate serve`.")
+    raters, images = (sorted({vote[column] for vote in votes}) for column in (0, 1))
+    print(f"{a} against {b}: {len(votes):,} votes on {len(images):,} of {len(study):,} images")
+    print(f"Raters: {', '.join(raters)}")
+    rows = [
+        (name, count, share, bounds and "{:.1f} to {:.1f}".format(*bounds))
+        for name, (count, share, bounds) in tally((vote[1], vote[5]) for vote in votes).items()
+    ]
+    print(tabulate(rows, ["", "votes", "%", "95% interval"], floatfmt=".1f", missingval="-"))
+    if args.csv:
+        require(
+            args.csv.resolve() != args.study.resolve(), "--csv would overwrite the study. Name another file."
+        )
+        header = [
+            "rater",
+            "image",
+            "system_a",
+            "text_a",
+            "system_b",
+            "text_b",
+            "shown_first",
+            "better",
+            "time",
+        ]
+        better = {1: "a", 0: "tie", -1: "b"}
+        write_csv(
+            args.csv,
+            header,
+            (
+                (rater, image, a, text_a, b, text_b, "a" if a_first else "b", better[outcome], time)
+                for rater, image, text_a, text_b, a_first, outcome, time in votes
+            ),
+        )
+
+
+_STEPS = (_new, _serve, _results)

@@ -1,0 +1,43 @@
+"""Write one HTML file with the scores, curves and texts of one run or several."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from osct_plugin.cli.arguments import metric_names, positive, whole
+from osct_plugin.data.captions import SPLITS
+from osct_plugin.data.text_files import write_text
+from osct_plugin.errors import require
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "runs",
+        type=Path,
+        nargs="+",
+        metavar="RUN",
+        help="a --save-dir, or a folder of them such as a quickstart's",
+    )
+    add("--out", type=Path, required=True, metavar="FILE.html", help="the file to write")
+    add("--split", choices=SPLITS, default="test", help="reads generate-SPLIT.txt (default: %(default)s)")
+    add("--data", type=Path, metavar="DATA", help="the DATA folder, if it has moved since training")
+    add(
+        "--metrics",
+        type=metric_names,
+        default="BLEU-1,BLEU-4,ROUGE-L,CIDEr,bad_endings,novelty,repeated_trigrams",
+        metavar="M,M",
+        help="as in osct score (default: %(default)s)",
+    )
+    add("--gallery", type=positive, default=20, metavar="N", help="images to show (default: %(default)s)")
+    add("--seed", type=whole, default=1, help="for the gallery and the bootstrap (default: %(default)s)")
+
+
+def run(args: Namespace) -> None:
+    from osct_plugin.web.report import render_report
+    from osct_plugin.web.runs import find_comparisons, find_stages
+
+    require(args.out.suffix.lower() in (".html", ".htm"), f"--out {args.out} must end in .html.")
+    stages = find_stages(args.runs)
+    comparisons = find_comparisons(stages, args.split, args.data)
+    write_text(args.out, render_report(stages, comparisons, args.metrics, args.gallery, args.seed))
+    print(f"Wrote {args.out}")

@@ -1,0 +1,86 @@
+"""What every reader yields, and how its rows become images."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from osct_plugin.data import limits
+from osct_plugin.errors import UserError, require
+
+SPLITS = ("train", "valid", "test")
+RESTVAL = "restval"
+"""Karpathy's name for the COCO validation images that he left over. They usually count as training."""
+SPLIT_NAMES = {name: name for name in (*SPLITS, RESTVAL)} | {"training": "train", "testing": "test"}
+SPLIT_NAMES |= dict.fromkeys(("val", "dev", "validation", "validate"), "valid")
+
+
+@dataclass
+class CaptionedImage:
+    id: str
+    references: list[str] = field(default_factory=list)
+    file: str | None = None
+    split: str | None = None
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns or JSON fields that the user has named."""
+
+    image: str | None = None
+    text: str | None = None
+    split: str | None = None
+
+
+class Row(NamedTuple):
+    """Some captions of one image. An image may have many rows."""
+
+    place: str
+    id: str
+    captions: Sequence[str]
+    file: str | None = None
+    split: str | None = None
+
+
+def split_named(name: str, place: str) -> str:
+    """Our name for a split."""
+    if (split := SPLIT_NAMES.get(name.strip().lower())) is None:
+        raise UserError(f"{place}: unknown split {name!r}. Use train, valid or test.")
+    return split
+
+
+def clean(text: str) -> str:
+    """One form for what different programs save differently: accents, and spaces at the ends."""
+    return unicodedata.normalize("NFC", text).strip()
+
+
+def checked(caption: str, place: str) -> str:
+    if len(caption) > limits.CHARACTERS_IN_A_WORD:
+        words = caption[: limits.CHARACTERS_IN_A_TEXT].split() or [""]
+        require(
+            len(caption) <= limits.CHARACTERS_IN_A_TEXT
+            and len(words) <= limits.WORDS_IN_A_TEXT
+            and max(map(len, words)) <= limits.CHARACTERS_IN_A_WORD,
+            f"{place}: a caption is past the limit of {limits.WORDS_IN_A_TEXT:,} words, "
+            f"{limits.CHARACTERS_IN_A_TEXT:,} characters or {limits.CHARACTERS_IN_A_WORD} characters "
+            "without a space. Shorten or remove it.",
+        )
+    return clean(caption)
+
+
+def gather(rows: Iterable[Row]) -> list[CaptionedImage]:
+    """Each image once, in the order of its first row."""
+    images: dict[str, CaptionedImage] = {}
+    for row in rows:
+        key, file = clean(row.id), row.file and clean(row.file)
+        require(bool(key), f"{row.place} names no image. Name one in every row.")
+        if (image := images.get(key)) is None:
+            image = images[key] = CaptionedImage(key)
+        split = split_named(row.split, row.place) if row.split and row.split.strip() else None
+        if split and image.split not in (None, split):
+            raise UserError(f"{row.place}: {key} is in {split} and in {image.split}. Keep it in one split.")
+        if file and image.file not in (None, file):
+            raise UserError(f"{row.place}: {key} is both {image.file} and {file}. Give each its own id.")
+        image.split, image.file = image.split or split, image.file or file or None
+        image.references += [checked(caption, row.place) for caption in row.captions]
+    return list(images.values())

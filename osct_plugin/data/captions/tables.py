@@ -1,0 +1,133 @@
+"""CSV and TSV files, with a header or, like Flickr's token files, without one."""
+
+import ast
+import csv
+import io
+import json
+import logging
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from osct_plugin.data import limits
+from osct_plugin.data.captions.columns import Layout, find_layout, no_layout, plain
+from osct_plugin.data.captions.record import Columns, Row
+from osct_plugin.data.image_names import is_photo
+from osct_plugin.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+MOST_TITLE_LINES = 50
+_CAPTION_NUMBER = re.compile(r"#\d+\s*$")
+_STRING = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
+_LIST = re.compile(rf"\s*\[\s*(?:(?:{_STRING})[\s,]*)+\]\s*")
+
+Cells = list[str]
+
+
+def read_table(text: str, path: Path, chosen: Columns) -> Iterator[Row]:
+    start, delimiter, header, layout = _find_start(text, path, chosen)
+    width = len(header) if header else max(layout.id, *layout.texts) + 1
+    names = [*map(plain, header or [])]
+    for number, cells in _rows(text, start, delimiter, width, path):
+        place = f"{path}, line {number}"
+        # Files that were joined together repeat their header.
+        if (
+            len(cells) == len(names)
+            and plain(cells[layout.id]) == names[layout.id]
+            and [*map(plain, cells)] == names
+        ):
+            continue
+        if names[1:] == ["commentnumber", "comment"] and len(cells) == 2:
+            # One line of Flickr30k's results.csv lacks its second bar.
+            cells = [cells[0], *cells[1].split(maxsplit=1)]
+        if len(cells) <= max(layout.id, layout.texts[0]) or any(map(str.strip, cells[width:])):
+            raise UserError(
+                f"{place}: expected {width} columns but found {len(cells)}, "
+                f"in {delimiter.join(cells)[:60]!r}. "
+                f"Separate them with {delimiter!r}, and put a caption that holds one in double quotes."
+            )
+        values: list[Any] = [*cells, *[""] * width]
+        for column in layout.texts:
+            values[column] = _listed_captions(values[column], place)
+        if not header or is_photo(_CAPTION_NUMBER.sub("", values[layout.id])):
+            values[layout.id] = _CAPTION_NUMBER.sub("", values[layout.id])
+        yield layout.row(values, place)
+
+
+def _find_start(text: str, path: Path, chosen: Columns) -> tuple[int, str, Cells | None, Layout]:
+    """How many lines come before the table, and its delimiter, header and layout."""
+    lines = [line[: limits.CHARACTERS_IN_A_WORD] for line in islice(io.StringIO(text), MOST_TITLE_LINES)]
+    widest: Cells = [next((line for line in lines if line.strip()), "")]
+    for number, line in enumerate(lines):
+        try:
+            # A row with a tab is a TSV row, whatever commas its caption has.
+            delimiter = "\t" if "\t" in line else csv.Sniffer().sniff(line, ",;|").delimiter
+        except csv.Error:
+            continue
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        header, layout = cells, None
+        photos = [
+            n for n, cell in enumerate(cells[:-1][:2]) if is_photo(cell) or _CAPTION_NUMBER.search(cell)
+        ]
+        if not photos:
+            layout = find_layout(cells, chosen, f"{path}, line {number + 1}")
+        elif len(widest) > 1 and len(widest) >= len(cells) and sum(map(bool, widest)) > 1:
+            break
+        elif not (chosen.image or chosen.text):
+            header, layout = [], Layout(photos[0], [photos[0] + 1], photos[0])
+        if layout:
+            if title := [above.strip() for above in lines[:number] if plain(above)]:
+                logger.info("%s: skipped %d line(s) above the table: %r", path, len(title), title[0][:60])
+            return number, delimiter, header or None, layout
+        widest = max(widest, cells, key=lambda found: (sum(map(bool, found)), len(found)))
+    raise no_layout(widest, chosen, str(path))
+
+
+def _rows(text: str, start: int, delimiter: str, width: int, path: Path) -> list[tuple[int, Cells]]:
+    try:
+        return _parsed(text, start, delimiter, width, path, csv.QUOTE_MINIMAL)
+    except UserError:
+        if delimiter in ",;":
+            raise
+        # Files with tabs or bars are often written without quoting, so a caption may open with a quote mark.
+        return _parsed(text, start, delimiter, width, path, csv.QUOTE_NONE)
+
+
+def _parsed(
+    text: str, start: int, delimiter: str, width: int, path: Path, quoting: Any
+) -> list[tuple[int, Cells]]:
+    """The rows that are not blank, each with its first line's number."""
+    lines = islice(io.StringIO(text), start, None)
+    spaced = delimiter in ",;"
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
+    rows, number = [], start + 1
+    try:
+        for cells in reader:
+            for later in (line.split(delimiter) for cell in cells for line in cell.split("\n")[1:]):
+                if len(later) >= width and (not spaced or any(map(is_photo, later[:-1]))):
+                    raise csv.Error("a quoted cell swallows the next row")
+            if any(map(str.strip, cells)):
+                rows.append((number, cells))
+            number = start + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {number}: cannot tell where a cell ends ({error}). "
+            "Put the whole caption in double quotes, and double any inside it."
+        ) from error
+    return rows
+
+
+def _listed_captions(cell: str, place: str) -> str | list[str]:
+    """A cell may hold a list, as JSON, Python or NumPy prints one."""
+    if not _LIST.fullmatch(cell):
+        return cell
+    try:
+        return json.loads(cell)
+    except ValueError:
+        try:
+            return [ast.literal_eval(string) for string in re.findall(_STRING, cell)]
+        except (SyntaxError, ValueError) as error:
+            raise UserError(f"{place}: cannot read the list of captions. Give each its own row.") from error

@@ -1,0 +1,81 @@
+"""Replacing a DATA folder so that, whenever the work stops, one whole version of it remains."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from osct_plugin.errors import UserError, require
+
+MANIFEST, PROGRESS = "manifest.json", ".progress"
+_PARTIAL, _WHOLE, _LOCK = ".partial", ".whole", ".lock"
+
+
+def current(folder: Path, name: str) -> Path:
+    """Where one of the folder's files is. After a kill, the new version may not all be in place yet."""
+    return folder / _WHOLE / name if (folder / _WHOLE / name).exists() else folder / name
+
+
+def check_destination(out: Path) -> None:
+    names = (
+        {path.name for path in out.iterdir() if path.name[0] != "." or path.name == _WHOLE}
+        if out.is_dir()
+        else {}
+    )
+    ours = _WHOLE in names or {MANIFEST, "features.h5"} <= {*names}
+    require(
+        ours or not (names or out.is_file()),
+        f"{out} exists and is not a DATA folder. Give --out a new or empty folder.",
+    )
+
+
+@contextmanager
+def staged(out: Path) -> Iterator[Path]:
+    """A scratch folder whose files replace those of `out`. It outlasts a failure if it has `PROGRESS`."""
+    check_destination(out)
+    partial = out / _PARTIAL
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with FileLock(out / _LOCK, timeout=0):
+            try:
+                _move_into_place(out)
+                partial.mkdir(exist_ok=True)
+                yield partial
+                for file in partial.iterdir():
+                    _sync(file)
+                partial.rename(out / _WHOLE)
+                _move_into_place(out)
+            finally:
+                if not (partial / PROGRESS).exists():
+                    shutil.rmtree(partial, ignore_errors=True)
+                (out / _LOCK).unlink(missing_ok=True)
+    except Timeout as error:
+        raise UserError(
+            f"Another `osct prepare` is writing {out}. Wait for it, or give another --out."
+        ) from error
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {out}: {error.strerror or error}. Check the free space and the permissions, "
+            "and run the command again."
+        ) from error
+    finally:
+        with suppress(OSError):
+            out.rmdir()
+
+
+def _sync(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+def _move_into_place(out: Path) -> None:
+    whole = out / _WHOLE
+    if (whole / MANIFEST).exists():
+        # Until the new manifest is in, nothing may take the mix of files for a finished folder.
+        (out / MANIFEST).unlink(missing_ok=True)
+        for file in sorted(whole.glob("[!.]*"), key=lambda file: file.name == MANIFEST):
+            file.replace(out / file.name)
+    shutil.rmtree(whole, ignore_errors=True)

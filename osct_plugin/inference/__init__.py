@@ -1,0 +1,1 @@
+"""A checkpoint on its own: captioning with it, and exporting it."""

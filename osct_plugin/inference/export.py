@@ -1,0 +1,47 @@
+"""A small checkpoint to share: the weights and the prior, without what only resuming needs."""
+
+import logging
+from argparse import Namespace
+from pathlib import Path, PurePath
+from typing import Any
+
+import torch
+
+from osct_plugin.data.text_files import replacing
+from osct_plugin.errors import UserError, require
+from osct_plugin.tasks.checkpoints import open_alone
+
+logger = logging.getLogger(__name__)
+
+
+def export(source: Path, out: Path) -> None:
+    require(out.resolve() != source.resolve(), f"{out} is needed to resume its run. Give --out another name.")
+    checkpoint = open_alone(source)
+    state = {name: value for name, value in checkpoint["task_state"].items() if name != "tracking_policy"}
+    if prior := state.get("prior"):
+        state["prior"] = _without_folders(prior)
+    if Path(name := state["extractor"]["name"]).is_dir():
+        logger.warning("The extractor is the folder %s. Share it too, for `osct caption --extractor`.", name)
+    small = {
+        "cfg": _without_folders(checkpoint["cfg"]),
+        "model": checkpoint["model"],
+        "task_state": state | {"exported": True},
+        # fairseq looks for these in every checkpoint.
+        "optimizer_history": checkpoint["optimizer_history"][-1:],
+        "extra_state": {"train_iterator": checkpoint["extra_state"]["train_iterator"]},
+        "criterion": None,
+    }
+    try:
+        with replacing(out) as partial, partial.open("wb") as file:
+            torch.save(small, file)
+    except RuntimeError as error:
+        raise UserError(f"Cannot write {out}. Check the free space.") from error
+
+
+def _without_folders(value: Any) -> Any:
+    """A config names its author's files. Only their last parts are kept."""
+    if isinstance(value, Namespace):
+        return Namespace(**_without_folders(vars(value)))
+    if isinstance(value, dict):
+        return {key: _without_folders(part) for key, part in value.items()}
+    return PurePath(value).name if isinstance(value, str) and "/" in value else value

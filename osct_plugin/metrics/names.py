@@ -1,0 +1,8 @@
+"""The metrics' names, apart from the code that is slow to import."""
+
+BLEU = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4")
+OVERLAP_METRICS = (*BLEU, "METEOR", "ROUGE-L", "CIDEr")
+METRICS = (*OVERLAP_METRICS, "bad_endings", "novelty", "repeated_trigrams")
+"""Every set of scores has these keys."""
+SACREBLEU_METRICS = ("sacreBLEU", "chrF")
+ALL_METRICS = (*METRICS, *SACREBLEU_METRICS)

@@ -1,0 +1,101 @@
+"""BLEU, ROUGE-L and CIDEr-D as pycocoevalcap defines them, from references that are processed once."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+
+ORDERS, SIGMA, ROUGE_BETA = 4, 6.0, 1.2
+
+Words = Sequence[str]
+Ngrams = list[Counter[tuple[str, ...]]]
+"""A text's counts, for each order."""
+
+
+def ngrams_of(words: Words) -> Ngrams:
+    shifted = [words[start:] for start in range(ORDERS)]
+    return [Counter(zip(*shifted[: order + 1], strict=False)) for order in range(ORDERS)]
+
+
+class ReferenceSet:
+    def __init__(self, images: Sequence[Sequence[Words]], corpus: Sequence[Sequence[Words]] | None) -> None:
+        """Take each image's references. Document frequencies are from `corpus`, or else from those."""
+        self.images, self._corpus = images, corpus
+
+    @cached_property
+    def _ngrams(self) -> list[list[Ngrams]]:
+        return [[*map(ngrams_of, image)] for image in self.images]
+
+    @cached_property
+    def _idf(self) -> tuple[dict[tuple[str, ...], float], float]:
+        """The squared IDF of each n-gram that several images have, and of any other."""
+        documents = (
+            self._ngrams if self._corpus is None else (map(ngrams_of, image) for image in self._corpus)
+        )
+        frequency = Counter(chain.from_iterable(set().union(*chain(*image)) for image in documents))
+        most = math.log(len(self._corpus or self.images))
+        return {ngram: (most - math.log(n)) ** 2 for ngram, n in frequency.items() if n > 1}, most**2
+
+    @cached_property
+    def _norms(self) -> list[list[list[float]]]:
+        return [[self._norms_of(reference) for reference in image] for image in self._ngrams]
+
+    def _norms_of(self, ngrams: Ngrams) -> list[float]:
+        idf, rare = self._idf
+        return [
+            math.sqrt(sum([n * n * idf.get(ngram, rare) for ngram, n in order.items()])) for order in ngrams
+        ]
+
+    def cider(self, row: int, words: Words) -> float:
+        (idf, rare), ours, total = self._idf, ngrams_of(words), 0.0
+        own_norms = self._norms_of(ours)
+        for reference, theirs, norms in zip(
+            self.images[row], self._ngrams[row], self._norms[row], strict=True
+        ):
+            # pycocoevalcap measures length in bigrams.
+            penalty = math.exp(-((max(len(words), 1) - max(len(reference), 1)) ** 2) / (2 * SIGMA**2))
+            for own, their, own_norm, norm in zip(ours, theirs, own_norms, norms, strict=True):
+                if own_norm and norm and (shared := own.keys() & their.keys()):
+                    overlap = math.fsum([min(own[g], their[g]) * their[g] * idf.get(g, rare) for g in shared])
+                    total += penalty * overlap / (own_norm * norm)
+        return 10 / ORDERS * total / len(self.images[row])
+
+    def bleu_counts(self, row: int, words: Words) -> list[int]:
+        """For each order the matched n-grams, then all n-grams, and the closest reference's length."""
+        matched = [
+            sum([min(n, max([their.get(ngram, 0) for their in theirs])) for ngram, n in own.items()])
+            for own, *theirs in zip(ngrams_of(words), *self._ngrams[row], strict=True)
+        ]
+        _, closest = min((abs(len(reference) - len(words)), len(reference)) for reference in self.images[row])
+        return [*matched, *(max(len(words) - order, 0) for order in range(ORDERS)), closest]
+
+    def rouge(self, row: int, words: Words) -> float:
+        places: dict[str, int] = {}
+        for position, word in enumerate(words):
+            places[word] = places.get(word, 0) | 1 << position
+        common = [_longest_common(places, len(words), reference) for reference in self.images[row]]
+        if not any(common):
+            return 0.0
+        precision = max(common) / len(words)
+        recall = max(n / len(reference) for n, reference in zip(common, self.images[row], strict=True) if n)
+        return (1 + ROUGE_BETA**2) * precision * recall / (recall + ROUGE_BETA**2 * precision)
+
+
+def bleu(order: int, sums: np.ndarray) -> np.ndarray:
+    """BLEU times 100, from sums (sets, 9) of `bleu_counts`, with pycocoevalcap's smoothing."""
+    tiny, small = 1e-15, 1e-9
+    precisions = (sums[:, :order] + tiny) / (sums[:, ORDERS : ORDERS + order] + small)
+    brevity = np.minimum(0, 1 - (sums[:, -1] + small) / (sums[:, ORDERS] + tiny))
+    return 100 * np.exp(np.log(precisions).mean(axis=1) + brevity)
+
+
+def _longest_common(places: dict[str, int], length: int, other: Words) -> int:
+    """The longest common subsequence, with a row of its table in the bits of one integer."""
+    row = everywhere = (1 << length) - 1
+    for word in other:
+        if matches := row & places.get(word, 0):
+            row = (row + matches) | (row - matches)
+    return length - (row & everywhere).bit_count()

@@ -1,0 +1,54 @@
+"""The paired bootstrap: every system is scored on the same resamples of the images."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from osct_plugin.metrics.statistics import Statistics
+
+RESAMPLES = 1000
+
+
+def resampled_scores(measures: Sequence[Statistics], resamples: int, seed: int) -> list[np.ndarray]:
+    """Each measure's score on each resample, which draws as many images as there are, with replacement."""
+    generator, rows = np.random.default_rng(seed), np.hstack([measure.rows for measure in measures])
+    draws = (generator.integers(len(rows), size=len(rows)) for _ in range(resamples))
+    counts = (np.bincount(drawn, minlength=len(rows)).astype(float) for drawn in draws)
+    # Unlike a matrix product, einsum rounds every column alike, so equal systems get equal scores.
+    sums = np.array([np.einsum("i,ij->j", times, rows) for times in counts])
+    parts = np.hsplit(sums, np.cumsum([measure.rows.shape[1] for measure in measures])[:-1])
+    return [measure.aggregate(part.copy()) for measure, part in zip(measures, parts, strict=True)]
+
+
+def interval(scores: np.ndarray) -> list[float]:
+    """The middle 95%."""
+    return np.quantile(scores, [0.025, 0.975]).tolist()
+
+
+def compare(
+    systems: Mapping[str, Mapping[str, Statistics]], resamples: int, seed: int
+) -> dict[str, dict[str, Any]]:
+    """Each system's intervals and, for all but the first, its difference from the first."""
+    first = next(iter(systems))
+    found: dict[str, dict[str, Any]] = {name: {"intervals": {}} for name in systems}
+    metrics = [metric for metric in systems[first] if all(metric in system for system in systems.values())]
+    pairs = [(name, metric) for name in systems for metric in metrics]
+    scores = (
+        resampled_scores([systems[name][metric] for name, metric in pairs], resamples, seed) if pairs else []
+    )
+    drawn = dict(zip(pairs, scores, strict=True))
+    for name, metric in pairs:
+        found[name]["intervals"][metric] = interval(drawn[name, metric])
+        if name != first:
+            gap = systems[name][metric].score - systems[first][metric].score
+            gaps = drawn[name, metric] - drawn[first, metric]
+            # Moved to be centred on 0, the resampled gaps show how often chance alone gives one this large.
+            as_large = np.count_nonzero(np.abs(gaps - gap) >= abs(gap) - 1e-9)
+            result = {
+                "difference": gap,
+                "interval": interval(gaps),
+                "p": float((as_large + 1) / (resamples + 1)),
+            }
+            found[name].setdefault("against", {"system": first})[metric] = result
+    return found

@@ -1,0 +1,65 @@
+"""Scores as a table for a terminal, a Markdown page or a paper."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tabulate import tabulate
+
+from osct_plugin.metrics import readability
+
+Results = Mapping[str, Mapping[str, Any]]
+_STYLES = {"text": "simple", "markdown": "pipe", "latex": "latex_booktabs"}
+
+
+def score_table(results: Results, metrics: Sequence[str], style: str) -> str:
+    """A row for each system, then for several a row for each difference, then the signatures."""
+    rows = []
+    for name, scores in results.items():
+        rows.append([name, *(_number(scores[metric]) for metric in metrics)])
+        if scores["bad_endings"] and any(scores["stripped"].values()):
+            rows.append(
+                [f"{name}, stripped", *(_number(scores["stripped"].get(metric)) for metric in metrics)]
+            )
+    parts = [_table(["system", *metrics], rows, style)]
+    if compared := comparison_rows(results, metrics):
+        first = next(iter(results))
+        header = ["system", "metric", "score", "95% interval", f"less {first}", "95% interval", "p"]
+        parts.append(_table(header, compared, style, left=2))
+    notes = [
+        f"commonest bad endings of {name}: {readability.listed(scores['commonest_endings'])}"
+        for name, scores in results.items()
+        if scores["bad_endings"]
+    ]
+    signatures = [
+        (key, scores[key]) for scores in results.values() for key in scores if key.endswith("signature")
+    ]
+    notes += [f"{key.replace('_', ' ')}: {value}" for key, value in dict.fromkeys(signatures)]
+    marker = {"text": "", "markdown": "    ", "latex": "% "}[style]
+    return "\n\n".join([*parts, "\n".join(marker + " ".join(note.split()) for note in notes)])
+
+
+def comparison_rows(results: Results, metrics: Sequence[str]) -> list[list[str]]:
+    rows = []
+    for metric in metrics:
+        for name, scores in results.items():
+            if bounds := scores.get("intervals", {}).get(metric):
+                row = [name, metric, _number(scores[metric]), "{:.1f} to {:.1f}".format(*bounds), "", "", ""]
+                if gap := scores.get("against", {}).get(metric):
+                    row[4:6] = f"{gap['difference']:+.1f}", "{:+.1f} to {:+.1f}".format(*gap["interval"])
+                    row[6] = f"{gap['p']:.3f}" if gap["p"] >= 0.0005 else f"{gap['p']:.0e}"
+                rows.append(row)
+    return rows
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"
+
+
+def _table(header: list[str], rows: list[list[str]], style: str, left: int = 1) -> str:
+    if style == "markdown":
+        header, *rows = (
+            [re.sub(r"[\\`*|<>\[\]&$~]|\b_|_\b", r"\\\g<0>", cell) for cell in row] for row in [header, *rows]
+        )
+    sides = ["left"] * left + ["right"] * (len(header) - left)
+    return str(tabulate(rows, header, _STYLES[style], disable_numparse=True, colalign=sides))

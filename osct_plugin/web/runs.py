@@ -1,0 +1,81 @@
+"""Finds the stages in run folders, with their histories and generated texts."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from osct_plugin.data import history
+from osct_plugin.data.folder import is_data_folder
+from osct_plugin.data.hypotheses import HypothesisFile, short_names
+from osct_plugin.data.references import References, read_references
+from osct_plugin.errors import require
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    folder: Path
+    history: history.History | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The systems that wrote texts for the same references."""
+
+    split: str
+    references: References
+    systems: dict[str, dict[str, str]]
+
+
+def find_stages(runs: Sequence[Path]) -> list[Stage]:
+    """A run is a --save-dir, or a folder of them. Within one, cross-entropy comes before RL."""
+    found: dict[Path, history.History | None] = {}
+    for run in runs:
+        require(run.is_dir(), f"There is no folder {run}. Name a quickstart's --out, or a --save-dir.")
+        files = [
+            path
+            for pattern in (history.FILE, "generate-*.txt")
+            for path in (*run.glob(pattern), *run.glob(f"*/{pattern}"))
+        ]
+        require(
+            bool(files),
+            f"{run} has no {history.FILE} or generate-test.txt, in it or one level down. "
+            "Name a quickstart's --out, or a --save-dir of fairseq-train.",
+        )
+        histories = {path.parent: history.read_history(path) for path in files if path.name == history.FILE}
+        for folder in sorted(
+            {path.parent for path in files}, key=lambda path: _rank(path, histories.get(path))
+        ):
+            found[folder.resolve()] = histories.get(folder)
+    names = short_names([*found]) if len(found) > 1 else [folder.name for folder in found]
+    return [Stage(name, *stage) for name, stage in zip(names, found.items(), strict=True)]
+
+
+def _rank(folder: Path, past: history.History | None) -> tuple[bool, bool, str]:
+    return folder.name != "xe", bool(past and past.records["train"]), folder.name
+
+
+def find_comparisons(stages: Sequence[Stage], split: str, data: Path | None) -> list[Comparison]:
+    comparisons: list[Comparison] = []
+    for stage in stages:
+        if not (path := stage.folder / f"generate-{split}.txt").exists():
+            continue
+        recorded = [Path(stage.history.run["data"])] if stage.history and stage.history.run else []
+        places = [data] if data else [*recorded, stage.folder.parent / "data"]
+        source = next(filter(is_data_folder, places), None)
+        require(source is not None, f"Cannot find the DATA folder of {path}. Name it with --data.")
+        file = HypothesisFile(path)
+        references = read_references(Path(str(source)), split, [file])
+        texts = {key: image.references for key, image in references.images.items()}
+        for comparison in comparisons:
+            if {key: image.references for key, image in comparison.references.images.items()} == texts:
+                break
+        else:
+            comparisons.append(comparison := Comparison(split, references, {}))
+        comparison.systems[stage.name] = file.captions(references.images)
+    if not comparisons:
+        logger.warning("No stage has a generate-%s.txt, so the report has no scores and no gallery.", split)
+    return comparisons

@@ -1,0 +1,126 @@
+"""A blind pairwise study in one SQLite file: its photos, both systems' texts, and the votes."""
+
+import random
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from osct_plugin.data.captions import CaptionedImage
+from osct_plugin.data.readable import readable
+from osct_plugin.data.text_files import replacing
+from osct_plugin.errors import UserError, require
+from osct_plugin.web.pages import thumbnail
+
+FORMAT, APPLICATION_ID = 1, int.from_bytes(b"osct", "big")
+CHOICES = {"first": 1, "same": 0, "second": -1}
+_SCHEMA = f"""
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT};
+CREATE TABLE study (system_a TEXT, system_b TEXT, seed TEXT);
+CREATE TABLE items (item INTEGER PRIMARY KEY, image_id TEXT, text_a TEXT, text_b TEXT, photo BLOB);
+CREATE TABLE votes (
+    rater TEXT, item INTEGER REFERENCES items, a_first INTEGER, outcome INTEGER, voted_at TEXT,
+    PRIMARY KEY (rater, item)
+);
+"""
+
+
+@dataclass(frozen=True)
+class Pair:
+    """All that a rater is shown of an item."""
+
+    item: int
+    texts: tuple[str, str]
+    chosen: str | None
+
+
+def create_study(
+    path: Path,
+    images: Mapping[str, CaptionedImage],
+    systems: Mapping[str, Mapping[str, str]],
+    count: int,
+    seed: int,
+) -> None:
+    require(not path.exists(), f"{path} exists, and may hold votes. Serve it, or name another file.")
+    shared = [key for key in images if all(key in texts for texts in systems.values())]
+    require(bool(shared), "The two systems have no image in common. Check --hypotheses.")
+    with replacing(path) as partial:
+        partial.unlink(missing_ok=True)
+        with _connected(partial, "rwc") as database:
+            database.executescript(_SCHEMA)
+            database.execute("INSERT INTO study VALUES (?, ?, ?)", [*systems, str(seed)])
+            for item, key in enumerate(random.Random(seed).sample(shared, min(count, len(shared)))):
+                require(
+                    bool(images[key].file), f"The photo of {key} is not known. Name its folder with --images."
+                )
+                # Both texts get one style, so that capitals, spacing and the last full stop tell nothing.
+                texts = [readable(f"{system[key]} .") for system in systems.values()]
+                photo = thumbnail(Path(str(images[key].file)), 800)
+                database.execute("INSERT INTO items VALUES (?, ?, ?, ?, ?)", [item, key, *texts, photo])
+
+
+class Study:
+    """`outcome` is 1 where system A won, -1 where B won, and 0 for a tie."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        require(path.is_file(), f"There is no study {path}. Make one with `osct rate new`.")
+        ((application, version),) = self._query("SELECT * FROM pragma_application_id, pragma_user_version")
+        require(application == APPLICATION_ID, f"{path} is no study. Make one with `osct rate new`.")
+        require(version <= FORMAT, f"{path} was written by a newer osct. Upgrade osct.")
+        ((*self.systems, self._seed),) = self._query("SELECT system_a, system_b, seed FROM study")
+        self._texts = self._query("SELECT text_a, text_b FROM items ORDER BY item")
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def order(self, rater: str) -> list[int]:
+        """Raters go in different orders, so that those who stop early leave no image unrated."""
+        return random.Random(f"{self._seed} {rater}").sample(range(len(self)), len(self))
+
+    def choices(self, rater: str) -> dict[int, str]:
+        votes = self._query("SELECT item, outcome * (2 * a_first - 1) FROM votes WHERE rater = ?", rater)
+        names = {value: name for name, value in CHOICES.items()}
+        return {item: names[value] for item, value in votes}
+
+    def pair(self, rater: str, item: int) -> Pair:
+        a, b = self._texts[item]
+        return Pair(item, (a, b) if self._a_first(rater, item) else (b, a), self.choices(rater).get(item))
+
+    def photo(self, item: int) -> bytes:
+        return self._query("SELECT photo FROM items WHERE item = ?", item)[0][0]
+
+    def vote(self, rater: str, item: int, choice: str) -> None:
+        """It is on the disk when this returns. A rater's later vote on an item replaces the earlier."""
+        a_first = self._a_first(rater, item)
+        outcome = CHOICES[choice] * (1 if a_first else -1)
+        now = "strftime('%Y-%m-%dT%H:%M:%SZ')"
+        self._query(f"REPLACE INTO votes VALUES (?, ?, ?, ?, {now})", rater, item, a_first, outcome)
+
+    def votes(self) -> list[tuple[Any, ...]]:
+        """Each vote's rater, image id, two texts, a_first, outcome and time."""
+        columns = "rater, image_id, text_a, text_b, a_first, outcome, voted_at"
+        return self._query(f"SELECT {columns} FROM votes JOIN items USING (item) ORDER BY item, rater")
+
+    def _a_first(self, rater: str, item: int) -> bool:
+        return random.Random(f"{self._seed} {item} {rater}").random() < 0.5
+
+    def _query(self, statement: str, *values: object) -> list[Any]:
+        with _connected(self._path, "rw") as database:
+            return database.execute(statement, values).fetchall()
+
+
+@contextmanager
+def _connected(path: Path, mode: str) -> Iterator[sqlite3.Connection]:
+    """One transaction. SQLite's default journal keeps the study in one file, and syncs at each commit."""
+    try:
+        address = f"{path.absolute().as_uri()}?mode={mode}"
+        with closing(sqlite3.connect(address, timeout=30, uri=True)) as database, database:
+            yield database
+    except sqlite3.Error as error:
+        raise UserError(
+            f"Cannot use the study {path}: {error}. Check the file and the free space."
+        ) from error
