@@ -151,6 +151,8 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
         ("image,captions\na,\"['A', 'B, c']\"\nb,['A' 'B']\n", {"a": ["A", "B, c"], "b": ["A", "B"]}),
         ('image\tcaption\na\t"Stop\nb\tA 5"\n', {"a": ['"Stop'], "b": ['A 5"']}),
         ('Flickr\n0,a.jpg#0,"A, b"\n1,a.jpg#1,C\n', {"a.jpg": ["A, b", "C"]}),
+        ("a.jpg#0;A\u00a0cat, b, c\n", {"a.jpg": ["A cat, b, c"]}),
+        ('"a.jpg","A; b"\n', {"a.jpg": ["A; b"]}),
         ("2258277193_586949ec62.jpg.1#0\tA, b\n", {"2258277193_586949ec62.jpg.1": ["A, b"]}),
         (
             'image_name| comment_number| comment\na.jpg| 0| " Hi " , he says .\na.jpg| 4   A dog runs .\n',

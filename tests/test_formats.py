@@ -1,13 +1,21 @@
-"""A DATA folder and checkpoints of each stored format must open whole in every later release.
+"""Files of each stored format must open whole in every later release.
 
-`fixtures/format1` holds 20 prepared demo scenes and what `fairseq-train` made of them. Never rewrite it.
+`fixtures/format1` holds two tiny DATA folders and what osct and fairseq made of them. Never rewrite it.
 """
 
+import json
 import shutil
+from pathlib import Path
 
+import h5py
+import pytest
 import torch
 
-from helpers import PLUGIN, ROOT, logged, train
+from helpers import PLUGIN, ROOT, build, logged, train
+from osct_plugin import CaptionModel
+from osct_plugin.data.features import FeatureFile
+from osct_plugin.data.history import read_history
+from osct_plugin.web.study import Study
 from programs import command
 
 FIXTURE = ROOT / "tests/fixtures/format1"
@@ -29,3 +37,43 @@ def test_format_1_resumes(tmp_path):
     assert logged(result, "valid")[-1]["valid_num_updates"] == 3
     optimiser = torch.load(tmp_path / "checkpoint_last.pt")["task_state"]["tracking_policy"]["optimiser"]
     assert optimiser["state"][0]["step"] == 3
+
+
+@pytest.mark.parametrize("prior", ["ngram", "kenlm", "neural"])
+def test_format_1_exports_caption_as_they_did_under_their_priors(prior):
+    features = FeatureFile(FIXTURE / "imported/features.h5")
+    texts = CaptionModel(FIXTURE / f"{prior}.pt").caption([features["0"], features["1"]], beam=2)
+    assert texts == json.loads((FIXTURE / "captions.json").read_text())[prior]
+
+
+def test_format_1_language_models_are_priors():
+    features = FeatureFile(FIXTURE / "imported/features.h5")
+    for prior, file in (("neural", "lm.pt"), ("kenlm", "lm.arpa")):
+        model = CaptionModel(FIXTURE / f"{prior}.pt", prior_path=FIXTURE / file)
+        assert (
+            model.caption([features["0"]], beam=2)
+            == json.loads((FIXTURE / "captions.json").read_text())[prior][:1]
+        )
+
+
+def test_format_1_imported_features_keep_their_boxes():
+    assert len(build(FIXTURE / "imported").task.dataset("train")) == 8
+    with h5py.File(FIXTURE / "imported/features.h5", locking=False) as file:
+        assert (file["boxes"][0].tolist(), file["sizes"][0].tolist()) == ([10, 20, 40, 60], [640, 480])
+
+
+def test_format_1_history():
+    history = read_history(FIXTURE / "history.jsonl")
+    assert history.run["criterion"] == "scst" and [
+        record["updates"] for record in history.records["train"]
+    ] == [10]
+    assert history.records["valid"][-1].keys() >= {"cider", "seconds", "bad_endings"}
+
+
+def test_format_1_study_keeps_its_votes_and_orders(tmp_path):
+    """Its three votes are a script's."""
+    study = Study(Path(shutil.copy(FIXTURE / "study.db", tmp_path)))
+    assert study.choices("test script") == {0: "first", 1: "same", 2: "second"}
+    for item, (*_, text_a, text_b, a_first, _, _) in enumerate(study.votes()):
+        assert study.pair("test script", item).texts == ((text_a, text_b) if a_first else (text_b, text_a))
+    assert study.systems == ["a", "b"] and study.photo(0)[:2] == b"\xff\xd8"

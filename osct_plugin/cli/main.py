@@ -1,6 +1,7 @@
 """The entry point. Subcommands import what is slow only when they run, so that `--help` is instant."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -31,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     report_user_errors()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("osct_plugin").setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
     try:
         args.run(args)

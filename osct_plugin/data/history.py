@@ -16,7 +16,7 @@ Record = dict[str, Any]
 @dataclass(frozen=True)
 class History:
     run: Record
-    """Its architecture, criterion and DATA folder."""
+    """Its architecture, criterion and DATA folder, which is relative to its own."""
     records: dict[str, list[Record]]
     """Of the kinds "train" and "valid", in order of updates."""
 

@@ -1,5 +1,6 @@
 """Writes a run's history beside its checkpoints, whatever its log's format and wherever that goes."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -37,7 +38,7 @@ class HistoryWriter:
             run = {
                 "arch": cfg.model._name,
                 "criterion": cfg.criterion._name,
-                "data": str(Path(cfg.task.data).resolve()),
+                "data": os.path.relpath(Path(cfg.task.data).resolve(), path.parent.resolve()),
             }
             history.begin(path, run, afresh=not self._resumes)
             self._started = True

@@ -63,7 +63,7 @@ def find_comparisons(stages: Sequence[Stage], split: str, data: Path | None) -> 
     for stage in stages:
         if not (path := stage.folder / f"generate-{split}.txt").exists():
             continue
-        recorded = [Path(stage.history.run["data"])] if stage.history and stage.history.run else []
+        recorded = [stage.folder / stage.history.run["data"]] if stage.history and stage.history.run else []
         places = [data] if data else [*recorded, stage.folder.parent / "data"]
         source = next(filter(is_data_folder, places), None)
         require(source is not None, f"Cannot find the DATA folder of {path}. Name it with --data.")

@@ -50,8 +50,8 @@ def split_named(name: str, place: str) -> str:
 
 
 def clean(text: str) -> str:
-    """One form for what different programs save differently: accents, and spaces at the ends."""
-    return unicodedata.normalize("NFC", text).strip()
+    """One form for what different programs save differently: accents, and spaces."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip()
 
 
 def checked(caption: str, place: str) -> str:

@@ -11,6 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import regex
+
 from osct_plugin.data import limits
 from osct_plugin.data.captions.columns import Layout, find_layout, no_layout, plain
 from osct_plugin.data.captions.record import Columns, Row
@@ -21,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 MOST_TITLE_LINES = 50
 _CAPTION_NUMBER = re.compile(r"#\d+\s*$")
+_CAPTION = regex.compile(r'(?:\.[A-Za-z]{3,4}|#\d+)"?[,;|]\K.*', regex.DOTALL)
 _STRING = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
 _LIST = re.compile(rf"\s*\[\s*(?:(?:{_STRING})[\s,]*)+\]\s*")
 
@@ -63,8 +66,8 @@ def _find_start(text: str, path: Path, chosen: Columns) -> tuple[int, str, Cells
     widest: Cells = [next((line for line in lines if line.strip()), "")]
     for number, line in enumerate(lines):
         try:
-            # A row with a tab is a TSV row, whatever commas its caption has.
-            delimiter = "\t" if "\t" in line else csv.Sniffer().sniff(line, ",;|").delimiter
+            # In a row without a header, the caption's own commas would mislead the sniffer.
+            delimiter = "\t" if "\t" in line else csv.Sniffer().sniff(_CAPTION.sub("", line), ",;|").delimiter
         except csv.Error:
             continue
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
