@@ -97,6 +97,14 @@ def test_a_number_and_its_text_are_one_coco_id(tmp_path):
         ("c.csv", "image,caption\na.jpg,A cat, asleep\n", "line 2: expected 2 columns but found 3"),
         ("c.csv", 'image,caption\na.jpg,"A cat\nb.jpg,A dog"\n', "line 2: .*swallows the next row"),
         ("c.csv", 'image,caption\n\na.jpg,"Stop" sign\n', "line 3: cannot tell where a cell ends"),
+        ("c.csv", "image,caption,\na.jpg,A wet, happy dog,\n", "line 2: expected 2 columns"),
+        (
+            "c.csv",
+            "image,caption,notes\na,A,\nb,A wet, happy dog,\n",
+            "line 3: expected 3 columns but found 4",
+        ),
+        ("c.csv", 'id,caption\n1,"A dog\n2,A pizza 12"\n', "line 2: .*swallows the next row"),
+        ("c.csv", "image,caption\na,\"['A', nan]\"\n", "line 2: cannot read the list"),
         ("c.csv", "image,caption\n,A cat\n", "line 2 names no image"),
         (
             "c.csv",
@@ -153,6 +161,15 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
         ('Flickr\n0,a.jpg#0,"A, b"\n1,a.jpg#1,C\n', {"a.jpg": ["A, b", "C"]}),
         ("a.jpg#0;A\u00a0cat, b, c\n", {"a.jpg": ["A cat, b, c"]}),
         ('"a.jpg","A; b"\n', {"a.jpg": ["A; b"]}),
+        ('{"image": ["a", "b"], "caption": ["A", "B"]}', {"a": ["A"], "b": ["B"]}),
+        ('{"image": {"0": "a", "1": "b"}, "caption": {"0": "A", "1": "B"}}', {"a": ["A"], "b": ["B"]}),
+        ('image\tcaption\na\t"A ""b""\nc\td"\n', {"a": ['A "b"\nc\td']}),
+        ("Batch #3,\nimage,caption\na,A\n", {"a": ["A"]}),
+        (
+            '{"images": [{"filename": "a", "sentences": []},'
+            '{"filename": "b", "sentences": [{"raw": "Adog .", "tokens": ["a", "dog"]}]}]}',
+            {"a": [], "b": ["a dog"]},
+        ),
         ("2258277193_586949ec62.jpg.1#0\tA, b\n", {"2258277193_586949ec62.jpg.1": ["A, b"]}),
         (
             'image_name| comment_number| comment\na.jpg| 0| " Hi " , he says .\na.jpg| 4   A dog runs .\n',
@@ -202,6 +219,32 @@ def test_sidecar_files(tmp_path, caplog):
         ("val/captions.png", ["A boy with €5"], "valid"),
     ]
     assert "1 text file(s) without a photo" in caplog.text
+
+
+def test_a_file_that_may_be_another_split_is_never_passed_over(tmp_path):
+    (tmp_path / "dataset_info.json").write_text('{"description": "Cats"}')
+    (tmp_path / "captions_train.csv").write_text(as_table(CAPTIONS), "utf-8")
+    assert read(tmp_path) == CAPTIONS
+    (tmp_path / "test.csv").write_text(as_table({"t.jpg": ["A cat"]}))
+    with pytest.raises(UserError, match=r"test\.csv may hold another split"):
+        read(tmp_path)
+
+
+def test_a_list_of_a_split_names_the_photos_with_or_without_extension_or_is_refused(tmp_path):
+    (tmp_path / "c.csv").write_text(as_table({"1.jpg": ["A"], "2.jpg": ["B"]}))
+    (tmp_path / "val_split.json").write_text("[2]")
+    assert [image.split for image in read_captions(tmp_path)] == [None, "valid"]
+    (tmp_path / "val_split.json").write_text("[3]")
+    with pytest.raises(UserError, match=r"val_split\.json.*does not name the images"):
+        read_captions(tmp_path)
+
+
+def test_ids_of_one_photo_are_drawn_into_one_split():
+    images = with_splits([CaptionedImage(str(n), ["A cat"], f"{n // 5}.jpg") for n in range(200)])
+    assert (
+        len({(image.file, image.split) for image in images}) == 40
+        and len({image.split for image in images}) == 3
+    )
 
 
 def test_several_files_must_each_be_a_split(tmp_path):

@@ -24,11 +24,15 @@ def texts(run, sample):
     return [" ".join(run.task.target_dictionary[token] for token in row) for row in sample["target"]]
 
 
-def test_cross_entropy_counts_references_and_cuts_long_ones_without_an_end(data):
+def test_cross_entropy_counts_references_and_cuts_long_ones_without_an_end(data, caplog):
+    caplog.set_level("INFO")
     run = build(data)
     sample = batch(run, range(len(run.task.dataset("train"))))
     assert texts(run, sample) == ["one cat . </s> <pad>", "two cats sit on a", "a dog . </s> <pad>"]
-    assert run.task.dataset("train").cut_references == 1
+    assert (
+        run.task.dataset("train").cut_references == 1
+        and "3 references, of which 1 are cut at 5 tokens" in caplog.text
+    )
     assert sample["net_input"]["padding_mask"].tolist() == [[False] * 3] * 2 + [[False, True, True]]
     assert sample["net_input"]["features"][0].tolist() == REGIONS[0].tolist()
 

@@ -174,6 +174,18 @@ def test_an_id_is_text_except_in_meshed_memorys_file(tmp_path):
     assert FeatureFile(data.path / "features.h5")["007"].tolist() == FEATURES[7].tolist()
 
 
+def test_an_image_never_gets_the_features_of_its_namesake_in_another_folder(tmp_path):
+    (tmp_path / "c.csv").write_text("image,caption\n" + "".join(f"a/{n}.jpg,A cat\n" for n in range(4)))
+    for name in ("a/0", "a/1", "a/2", "b/3"):
+        (tmp_path / "f" / name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(tmp_path / "f" / name, np.ones(4))
+    with pytest.raises(UserError, match=r"1 of 4 .*: a/3\.jpg"):
+        prepare(tmp_path / "c.csv", "--features", tmp_path / "f")
+    np.save(tmp_path / "f/a/3", np.ones((512, 7, 7)))
+    with pytest.raises(UserError, match="has the width first"):
+        prepare(tmp_path / "c.csv", "--features", tmp_path / "f")
+
+
 def test_missing_features_stop_the_work_unless_skipped(karpathy, capsys):
     folder = write_arrays(karpathy.parent, FEATURES | {9: np.ones(6)})
     (folder / "42.npy").unlink()

@@ -96,6 +96,8 @@ def test_systems_on_different_images_are_not_compared(corpus, caplog):
     references, systems = corpus
     results = scorer(references).score_all({"a": by_id(systems["a"]), "b": by_id(systems["b"][:9])})
     assert "against" not in results["b"].scores and "cover different images" in caplog.text
+    alone = scorer(references).score_all({name: by_id(own[:1]) for name, own in systems.items()})
+    assert "against" not in alone["b"].scores
 
 
 def test_raters_who_agree_on_an_image_do_not_narrow_the_interval():

@@ -109,13 +109,26 @@ def test_names_are_found_in_nested_folders_unless_ambiguous(tmp_path):
         (tmp_path / name).touch()
     found = find_images(tmp_path, ["caf\u00e9 1.JPG", "y\\twin.jpg", "z/twin.jpg"])
     assert found == [tmp_path / "x/cafe\u0301 1.JPG", tmp_path / "y/twin.jpg", None]
+    assert find_images(tmp_path, ["x/café 1.JPG", "y/café 1.JPG", "z/café 1.JPG"], "xyz") == [
+        found[0],
+        None,
+        None,
+    ]
+    assert find_images(tmp_path, ["train/café 1.JPG"], ["train"]) == found[:1]
     with pytest.raises(UserError, match="could be any of"):
         find_images(tmp_path, ["twin.jpg"])
 
 
 @pytest.mark.parametrize(
     ("mode", "colour", "grey"),
-    [("L", 51, 0.2), ("I;16", 51 * 257, 0.2), ("CMYK", (204, 204, 204, 0), 0.2), ("RGBA", (9, 9, 9, 0), 1)],
+    [
+        ("L", 51, 0.2),
+        ("I;16", 51 * 257, 0.2),
+        ("I;16", 819, 0.2),
+        ("I", 51, 0.2),
+        ("CMYK", (204, 204, 204, 0), 0.2),
+        ("RGBA", (9, 9, 9, 0), 1),
+    ],
 )
 def test_image_modes(tmp_path, mode, colour, grey):
     Image.new(mode, (5, 9), colour).save(tmp_path / "a.tiff")

@@ -1,5 +1,6 @@
 """Several ranks on the CPU, through fairseq's trainer."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -51,10 +52,14 @@ def test_spawned_ranks_draw_apart_and_end_alike(animals, warm_start, gru, tmp_pa
             assert (weights["decoder.output.weight"] - before).abs().max() > 2e-3
 
 
-def test_torchrun_resumes_and_validates_as_one_rank_does(animals, warm_start, gru, arpa, tmp_path):
+@pytest.mark.parametrize("batch", [2, 5])
+def test_torchrun_resumes_and_validates_as_one_rank_does(animals, warm_start, gru, arpa, tmp_path, batch):
+    animals = shutil.copytree(animals, tmp_path / "data")
+    five = (animals / "valid.jsonl").read_text().splitlines(keepends=True)[:5]
+    (animals / "valid.jsonl").write_text("".join(five))
     flags = ["--criterion", "offpolicy_scst", "--behaviour-path", gru.checkpoint, "--prior", "ngram"]
-    # With no learning the scores must stay, though one rank's last validation batch is a dummy.
-    flags += ["--finetune-from-model", warm_start.checkpoint, "--lr", "1e-12", "--batch-size-valid", 10]
+    # With no learning the scores must stay, though one rank's last or only validation batch is a dummy.
+    flags += ["--finetune-from-model", warm_start.checkpoint, "--lr", "1e-12", "--batch-size-valid", batch]
     flags += ["--perplexity-lm", arpa]
     alone = train(animals, tmp_path, *flags, "--max-update", 2)
     launch = ["--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]

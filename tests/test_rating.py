@@ -116,7 +116,8 @@ def test_hostile_text_stays_text_on_a_narrow_page_and_in_the_csv(hostile, page, 
 
 
 def test_nothing_but_the_studys_photos_is_served_and_nothing_tells_the_systems_apart(study):
-    path, vote = study(), {"rater": "test script", "item": 0, "choice": "first"}
+    path = study()
+    vote = {"study": Study(path).token, "rater": "test script", "item": 0, "choice": "first"}
     with served(path) as server:
         answers = [ask(server, f"/?rater=test&item={item}") for item in range(12)]
         assert not re.search("alpha|omega", str(answers))
@@ -134,6 +135,7 @@ def test_nothing_but_the_studys_photos_is_served_and_nothing_tells_the_systems_a
             assert ask(server, other)[0] == 404
         for change, status in (
             ({"item": 12}, 404),
+            ({"study": Study(study("other.db", seed=2)).token}, 409),
             ({"choice": "a"}, 400),
             ({"rater": " "}, 400),
             ({"rater": "x" * 5000}, 413),
@@ -146,14 +148,19 @@ def test_nothing_but_the_studys_photos_is_served_and_nothing_tells_the_systems_a
 
 def test_ten_raters_at_once_and_a_kill_lose_no_acknowledged_vote(study):
     path, acknowledged = study(count=20), {}
-    choices = ["first", "same", "second"]
+    choices, token = ["first", "same", "second"], Study(path).token
 
     def rate(server, rater, enough):
         with suppress(OSError, http.client.HTTPException):
             for item in range(20):
                 if (rater, item) not in acknowledged:
                     choice = choices[(item + len(acknowledged)) % 3]
-                    assert ask(server, "/vote", {"rater": rater, "item": item, "choice": choice})[0] == 303
+                    assert (
+                        ask(
+                            server, "/vote", {"study": token, "rater": rater, "item": item, "choice": choice}
+                        )[0]
+                        == 303
+                    )
                     acknowledged[rater, item] = choice
                     if len(acknowledged) >= enough:
                         server.process.kill()

@@ -61,7 +61,7 @@ def test_gumbel_max_follows_the_softmax_too():
     assert shares.tolist() == pytest.approx([0.5, 0.3, 0.2, 0], abs=0.012)
 
 
-@pytest.mark.parametrize("point", [0, 1 - 2**-24])
+@pytest.mark.parametrize("point", [0.0, 1 - 2**-24])
 def test_a_banned_word_is_not_drawn_at_either_end_of_the_range(monkeypatch, point):
     monkeypatch.setattr(torch, "rand", lambda *shape: torch.full(shape, point))
     logits = torch.nn.functional.pad(torch.randn(500, 50), (3, 3), value=BANNED_LOGIT)

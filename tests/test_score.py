@@ -165,6 +165,7 @@ def test_generated_lines_that_do_not_fit_the_split_are_refused(score, animals, l
         ([(1, "a"), ("1", "b")], "repeats these images: 1"),
         ([(9, "a")], "without references: 9"),
         ([], "holds no captions"),
+        ("id,reference,ours\n4,A plate of food.,zebra\n", "expected an image column"),
         ("H-0\t-1\ta cat\n", "Give that folder as --references"),
     ],
 )
@@ -189,7 +190,8 @@ def test_references_and_hypotheses_may_be_tables(score, tmp_path):
     with (tmp_path / "r.csv").open("w", encoding="utf-16", newline="") as file:
         rows = [(f"{key}.jpg", text) for key in REFERENCES for text in REFERENCES[key]]
         csv.writer(file, delimiter=";").writerows([("Foto", "Caption"), *rows])
-    table = "image\tcaption\n" + "".join(f"photos/{key}.jpg\t{text}\n" for key, text in CAPTIONS.items())
+    table = "image\tcaption\tprediction\n"
+    table += "".join(f"photos/{key}.jpg\t{REFERENCES[key][0]}\t{text}\n" for key, text in CAPTIONS.items())
     flags = ["--metrics", "BLEU,ROUGE-L,CIDEr"]
     assert score(table, *flags, "--image-column", "foto", references=tmp_path / "r.csv") == score(
         CAPTIONS.items(), *flags

@@ -72,6 +72,7 @@ def test_readable_text():
     tokens = "a man 's dog does n't run -lrb- fast -rrb- , i think . it can not pay $ 5 on main st. ."
     assert readable(tokens) == "A man's dog doesn't run (fast), I think. It cannot pay $5 on main st."
     assert readable("A DOG  with a") == "A dog with a"
+    assert readable("an at&t store .") == readable("An AT&T store.") == "An at&t store."
 
 
 @given(

@@ -40,6 +40,17 @@ def test_rl_raises_the_reward(animals, brief_warm_start, tmp_path, off_policy):
     assert (first["lr"], first["bsz"], first["num_updates"]) == (1e-3, 10, 10)
 
 
+def test_the_best_score_starts_afresh_after_a_warm_start(animals, warm_start, tmp_path):
+    # This rate ruins the model, so its best score is below the warm start's.
+    result = train(animals, tmp_path, *rl_flags(warm_start), "--lr", 1, "--max-update", 2)
+    best = torch.load(tmp_path / "checkpoint_best.pt")["extra_state"]["best"]
+    assert (
+        best
+        == logged(result, "valid")[-1]["valid_cider"]
+        < torch.load(warm_start.checkpoint)["extra_state"]["best"]
+    )
+
+
 def test_a_resumed_run_equals_an_unbroken_one_and_generates_alone(animals, warm_start, gru, tmp_path):
     behaviour = Path(shutil.copy(gru.checkpoint, tmp_path / "gru.pt"))
     flags = [*rl_flags(warm_start, behaviour), "--max-update"]

@@ -46,7 +46,7 @@ def run(args: Namespace) -> None:
 
     from osct_plugin.inference.model import CaptionModel
 
-    for name in ("fairseq", "osct_plugin.tasks.generation"):
+    for name in ("fairseq", "osct_plugin.tasks"):
         logging.getLogger(name).setLevel(logging.WARNING)
     model = CaptionModel(
         args.model, extractor=args.extractor, **{name: vars(args)[name] for name in _PRIOR_FLAGS}
@@ -89,16 +89,17 @@ def _expand(given: str, takes_photos: bool, faults: list[UserError]) -> list[tup
         paths = [*map(os.fspath, (photos or features) if takes_photos else (features or photos))]
         if not paths:
             _note(UserError(f"{given} holds no photos."), faults)
-    images: dict[str, Any] = {}
+    images: list[tuple[str, Any]] = []
     for path in paths:
         try:
-            if is_feature_file(Path(path)) and Path(path).suffix.lower() not in (".npy", ".npz"):
-                images |= {entry.key: entry for entry in index_features([Path(path)])}
-            else:
-                images[path] = path
+            if not is_feature_file(file := Path(path)) or file.suffix.lower() in (".npy", ".npz"):
+                images.append((path, path))
+            elif not any(getattr(image, "file", None) == file for _, image in images):
+                # A TSV file brings its other parts with it.
+                images += [(entry.key, entry) for entry in index_features([file])]
         except UserError as error:
             _note(error, faults)
-    return [*images.items()]
+    return images
 
 
 def _note(fault: UserError, faults: list[UserError]) -> None:

@@ -1,6 +1,7 @@
 """Run a blind study in which people choose between two systems' texts."""
 
 import logging
+import socket
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from dataclasses import replace
@@ -84,7 +85,8 @@ def _serve(args: Namespace) -> None:
         raise UserError(
             f"Cannot listen on {args.host}:{args.port}: {error}. Try another --port or --host."
         ) from error
-    print(f"Raters open http://{args.host}:{getattr(server, 'effective_port', args.port)}/", flush=True)
+    host = socket.gethostname() if args.host == "0.0.0.0" else args.host
+    print(f"Raters open http://{host}:{getattr(server, 'effective_port', args.port)}/", flush=True)
     with suppress(KeyboardInterrupt):
         server.run()
 

@@ -74,15 +74,18 @@ def run(args: Namespace) -> None:
     require(
         len(paths) == 1 or not args.coco_results, "--coco-results is for one system. Give one --hypotheses."
     )
-    inputs = {path.resolve() for path in (args.references, *paths)}
+    taken = [
+        path.resolve() for path in (args.references, *paths, args.cider_corpus, args.perplexity_lm) if path
+    ]
     for out in filter(None, (args.out, args.per_image, args.coco_results)):
         require(
-            out.resolve() not in inputs, f"{out} is an input, and would be overwritten. Name another file."
+            out.resolve() not in taken, f"{out} is named twice, and would be overwritten. Name another file."
         )
+        taken.append(out.resolve())
     model = args.perplexity_lm and LanguageModel(args.perplexity_lm)
     files = [HypothesisFile(path) for path in paths]
     references = read_references(args.references, args.split, files, columns_of(args))
-    corpus = args.cider_corpus and read_corpus(args.cider_corpus, columns_of(args))
+    corpus = args.cider_corpus and read_corpus(args.cider_corpus)
     systems = {
         name: file.captions(references.images) for name, file in zip(short_names(paths), files, strict=True)
     }

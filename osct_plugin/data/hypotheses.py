@@ -68,16 +68,20 @@ class HypothesisFile:
         return captions
 
     def _listed(self, references: Mapping[str, CaptionedImage]) -> dict[str, str]:
-        rows = read_rows(self._text, self.path, Columns())
+        rows = read_rows(self._text, self.path, Columns(of_system=True))
         pairs = [(clean(row.id), checked(text, row.place)) for row in rows for text in row.captions]
         if not any(key in references for key, _ in pairs):
-            # `osct caption` knows a photo by its path alone.
+            # `osct caption` knows a photo, or an array, by its path alone.
             ids, named = (
                 [*references],
                 grouped((image.file or image.id for image in references.values()), stem),
             )
             sole = {name: ids[row] for name, (row, *others) in named.items() if not others}
-            pairs = [(sole.get(stem(key), key) if is_photo(key) else key, text) for key, text in pairs]
+            as_photos = [re.sub(r"\.np[yz]$", ".jpg", key) for key, _ in pairs]
+            pairs = [
+                (sole.get(stem(photo), key) if is_photo(photo) else key, text)
+                for photo, (key, text) in zip(as_photos, pairs, strict=True)
+            ]
         self._refuse_repeats([key for key, _ in pairs], "images")
         return dict(pairs)
 
@@ -100,6 +104,7 @@ def short_names(paths: Sequence[Path]) -> list[str]:
     start, end = len(commonprefix(parts)), len(commonprefix([path[::-1] for path in parts]))  # noqa: RUF071
     names = ["/".join(path[start : len(path) - end]) for path in parts]
     names = names if all(names) and len(set(names)) == len(set(parts)) else [str(path) for path in paths]
+    names = [name.encode(errors="replace").decode() for name in names]
     return [
         f"{name} ({names[: n + 1].count(name)})" if name in names[:n] else name
         for n, name in enumerate(names)

@@ -4,7 +4,8 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cache
 from pathlib import Path
 
 from osct_plugin.errors import UserError, some_of
@@ -54,26 +55,37 @@ def grouped(names: Iterable[str], form: Callable[[str], str]) -> dict[str, list[
     return dict(groups)
 
 
-def find_images(root: Path, names: Sequence[str]) -> list[Path | None]:
+def find_images(root: Path, names: Sequence[str], split_folders: Collection[str] = ()) -> list[Path | None]:
     """Find each name at that path under `root`, or else in any folder below it. It may lack its extension."""
     if not root.is_dir():
         raise UserError(f"There is no folder {root}. Name the folder of photos with --images.")
     files = files_below(root)
     paths = [portable(path.as_posix()) for path in files]
-    by_number = grouped(paths, coco_number)
+
+    @cache
+    def by_tail(parts: int, fold: Callable[[str], str]) -> dict[str, list[int]]:
+        return grouped(paths, lambda path: fold("/".join(path.split("/")[-parts:])))
+
+    def ending_in(tail: str) -> list[int]:
+        found = (by_tail(tail.count("/") + 1, fold).get(fold(tail)) for fold in (str, str.lower))
+        return next(filter(None, found), [])
 
     def find(name: str) -> Path | None:
         wanted = portable(name)
         if os.path.isfile(root / wanted):  # noqa: PTH113 (pathlib would raise on a name that is too long)
             return root / wanted
-        alike, last = by_number.get(coco_number(wanted), []), wanted.rpartition("/")[2]
-        found = [row for row in alike if paths[row].endswith(f"/{wanted}")]
-        if not found and not is_photo(wanted) and last == wanted:
-            found = [row for row in alike if is_photo(paths[row])]
-        if not found:
+        found, (top, _, rest) = ending_in(wanted), wanted.partition("/")
+        if not found and not rest and not is_photo(wanted):
+            found = [
+                row for row in by_tail(1, coco_number).get(coco_number(wanted), []) if is_photo(paths[row])
+            ]
+        elif not found and re.match("/|[A-Za-z]:/|https?://", wanted):
             # An absolute path may be another machine's.
-            tail = last if re.match("/|[A-Za-z]:/|https?://", wanted) else wanted
-            found = [row for row in alike if paths[row].lower().endswith(f"/{tail.lower()}")]
+            found = ending_in(wanted.rpartition("/")[2])
+        elif not found and rest and top.lower() in split_folders:
+            # A split's captions may name photos further down its folder, or in one that all splits share.
+            others = {*split_folders} - {top.lower()}
+            found = [row for row in ending_in(rest) if not others & {*files[row].relative_to(root).parts}]
         if len(found) > 1:
             listed = some_of([files[row] for row in found])
             raise UserError(f"{name} could be any of {listed}. Narrow the search with --images.")

@@ -21,7 +21,7 @@ def check_photo(path: Path) -> None:
     """Raise what `load_photo` would. A JPEG is decoded at an eighth of its size, which is far quicker."""
     with _opened(path) as stored:
         stored.draft(None, (1, 1))
-        stored.load()
+        upright_rgb(stored)
 
 
 def load_photo(path: Path) -> Image.Image:
@@ -33,8 +33,12 @@ def load_photo(path: Path) -> Image.Image:
 def upright_rgb(stored: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(stored)
     if image.mode.startswith("I"):
-        # Pillow would clip 16-bit values, not scale them.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        # Pillow would clip the values, not scale them. Scanners often fill only 12 of the 16 bits.
+        values = np.asarray(image)
+        if values.min() < 0 or values.max() >= 2**16:
+            raise ValueError("its pixels are beyond 16 bits")
+        bits = next(bits for bits in (8, 12, 16) if values.max() < 2**bits)
+        image = Image.fromarray((values >> (bits - 8)).astype(np.uint8))
     if image.mode == "F":
         raise ValueError("its pixels are floats, which have no fixed range")
     if image.has_transparency_data:

@@ -6,12 +6,14 @@ from osct_plugin.data.tokeniser import BRACKETS, model_tokens
 
 _MARKS = {name: mark for mark, name in BRACKETS.items()}
 _SPACES = re.compile(r" (?=(?:[.,)\]}%]|n't|'(?:s|m|d|re|ve|ll))(?: |$))|(?<=[(\[{]) |(?<=\$) (?=\d)")
-_FUSED = re.compile(r"(?<!\S)(?:[Cc]an not|[Gg]on na|[Ww]an na)(?!\S)")
+_FUSED = re.compile(
+    r"(?<!\S)(?:[Cc]an not|[Gg]on na|[Ww]an na|[Gg]ot ta|[GgLl][ie]m me|\w\w? & [b-z]|[Qq] & a)(?!\S)"
+)
 
 
 def readable(text: str) -> str:
     """Any system's text comes out in the same style."""
-    tokens = model_tokens(text)
+    tokens = model_tokens(text.lower())
     if not text.rstrip().endswith((".", "!", "?")):
         # A text that was cut off must not pass for a whole sentence.
         tokens = tokens[:-1]

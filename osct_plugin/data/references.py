@@ -45,9 +45,9 @@ def read_references(
     return References({image.id: image for image in images}, texts)
 
 
-def read_corpus(source: Path, columns: Columns | None = None) -> list[list[str]]:
+def read_corpus(source: Path) -> list[list[str]]:
     """Each image's references: of the training split if there is one, or else of all."""
-    images = DataFolder(source).images("train") if is_data_folder(source) else _read_file(source, columns)
+    images = DataFolder(source).images("train") if is_data_folder(source) else _read_file(source, None)
     return [image.references for image in [image for image in images if image.split == "train"] or images]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from osct_plugin.data.captions import CaptionedImage
-from osct_plugin.data.captions.record import RESTVAL, checked
+from osct_plugin.data.captions.record import RESTVAL, SPLIT_NAMES, checked
 from osct_plugin.data.image_names import find_images
 from osct_plugin.data.tokeniser import has_words
 from osct_plugin.errors import UserError, require, some_of
@@ -25,6 +25,7 @@ class Selection:
         """Karpathy's restval images count as training, or without `restval` are left out."""
         self.images = images
         self.skipped: list[str] = []
+        self._too_small: set[str] = set()
         if not restval:
             self._keep([image.split != RESTVAL for image in images], "of restval")
         self.images = [replace(i, split="train") if i.split == RESTVAL else i for i in self.images]
@@ -48,22 +49,20 @@ class Selection:
         images = [replace(image, split=image.split or "train") for image in self.images]
 
         # Test images come out of a given validation split, as is usual for COCO.
-        share = min(MOST_HELD_OUT, max(1, len(images) // 10))
+        share = min(MOST_HELD_OUT, max(1, len({*map(_photo, images)}) // 10))
         drawn: dict[str, str] = {}
         for split in ("test", "valid"):
             if split not in given:
                 donor = "valid" if "valid" in given else "train"
-                pool = sorted(image.id for image in images if image.split == donor and image.id not in drawn)
+                pool = sorted({_photo(image) for image in images if image.split == donor} - drawn.keys())
                 count = min(MOST_HELD_OUT, len(pool) // 2) if donor == "valid" else min(share, len(pool))
                 drawn |= dict.fromkeys(random.Random(seed).sample(pool, count), split)
                 logger.info(
                     "No %s split is given: drew %d %s images for it (seed %d).", split, count, donor, seed
                 )
-        self.images = [replace(image, split=drawn.get(image.id, image.split)) for image in images]
-        self._check_training_is_left()
-        for split in ("valid", "test"):
-            if sum(image.split == split for image in self.images) < 2:
-                logger.warning("The %s split has under 2 images, too few for CIDEr. Add images to it.", split)
+        self.images = [replace(image, split=drawn.get(_photo(image), image.split)) for image in images]
+        self._refuse_shared([*map(_photo, self.images)])
+        self._check_splits()
 
     def keep_found(self, found: Sequence[Found | None], what: str, flag: str, skip: bool) -> list[Found]:
         """Leave out the images for which nothing was found, if `skip`. Otherwise they are an error."""
@@ -75,7 +74,7 @@ class Selection:
                 f"Check {flag}, or leave them out with --skip-missing."
             )
         self._keep([one is not None for one in found], f"with no {what}")
-        self._check_training_is_left()
+        self._check_splits()
         return [one for one in found if one is not None]
 
     def keep_those_with_photos(self, root: Path, skip: bool) -> list[Path]:
@@ -91,14 +90,8 @@ class Selection:
             raise UserError(f"{broken[0]}{more} --skip-missing leaves out unreadable photos.")
         self.images = [replace(image, file=str(path)) for image, path in zip(self.images, paths, strict=True)]
         self._keep([fault is None for fault in faults], "with an unreadable photo")
-        self._check_training_is_left()
-        owners: dict[Path, CaptionedImage] = {}
-        for image in self.images:
-            if (first := owners.setdefault(Path(str(image.file)).resolve(), image)).split != image.split:
-                raise UserError(
-                    f"{image.file} is {first.id} in {first.split} and {image.id} in {image.split}. "
-                    "Give each photo one id, so that it is in one split."
-                )
+        self._check_splits()
+        self._refuse_shared([str(Path(str(image.file)).resolve()) for image in self.images])
         return [Path(str(image.file)) for image in self.images]
 
     def note_photos(self, root: Path | None) -> None:
@@ -113,13 +106,26 @@ class Selection:
         ]
 
     def _photos_in(self, root: Path) -> list[Path | None]:
-        return find_images(root.absolute(), [image.file or image.id for image in self.images])
+        return find_images(root.absolute(), [*map(_photo, self.images)], SPLIT_NAMES)
 
-    def _check_training_is_left(self) -> None:
+    def _check_splits(self) -> None:
         if not any(image.split == "train" for image in self.images):
             raise UserError(
                 f"None of the {len(self.images)} images is left to train on. Add training images."
             )
+        for split in {"valid", "test"} - self._too_small:
+            if sum(image.split == split for image in self.images) < 2:
+                self._too_small.add(split)
+                logger.warning("The %s split has under 2 images, too few for CIDEr. Add images to it.", split)
+
+    def _refuse_shared(self, photos: list[str]) -> None:
+        owners: dict[str, CaptionedImage] = {}
+        for photo, image in zip(photos, self.images, strict=True):
+            if (first := owners.setdefault(photo, image)).split != image.split:
+                raise UserError(
+                    f"{photo} is {first.id} in {first.split} and {image.id} in {image.split}. "
+                    "Give each photo one id, so that it is in one split."
+                )
 
     def _keep(self, kept: list[bool], why_not: str) -> None:
         pairs = [*zip(self.images, kept, strict=True)]
@@ -137,6 +143,10 @@ def joined(image: CaptionedImage, seed: int) -> CaptionedImage:
     sentences = [text if text.endswith((".", "!", "?")) else f"{text} ." for text in image.references]
     random.Random(f"{seed} {image.id}").shuffle(sentences)
     return replace(image, references=[checked(" ".join(sentences), f"{image.id}, with --join-captions")])
+
+
+def _photo(image: CaptionedImage) -> str:
+    return image.file or image.id
 
 
 def _fault_of(path: Path) -> str | None:

@@ -37,6 +37,8 @@ def read_text(path: Path) -> str:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write, which becomes `path` once it is whole."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file to write.")
     unfinished = path.with_name(f"{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

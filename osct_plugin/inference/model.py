@@ -101,7 +101,7 @@ class CaptionModel:
         self, images: Sequence[Input], count: int, *, beam: int = 5, no_repeat_ngram_size: int = 0
     ) -> list[list[Caption]]:
         """Up to `count` texts for each image, the best first."""
-        if isinstance(images, (str, os.PathLike, Image.Image)):
+        if isinstance(images, (str, os.PathLike, Image.Image)) or getattr(images, "ndim", 3) < 3:
             raise TypeError("Give a list of images, as in caption(['photo.jpg']).")
         results = []
         for found in self._search(images, count, beam, no_repeat_ngram_size):
@@ -119,7 +119,7 @@ class CaptionModel:
         self, images: Sequence[Input | Entry], count: int, beam: int, no_repeat: int
     ) -> Iterator[list[Caption] | UserError]:
         """Each image's texts, or why it could not be read, so that one bad image loses no other."""
-        require(1 <= count <= beam <= MOST_BEAMS, f"--beam must be from --nbest up to {MOST_BEAMS}.")
+        require(1 <= count <= beam <= MOST_BEAMS, f"--beam must be from {count} to {MOST_BEAMS}.")
         options = GenerationConfig(beam=beam, max_len_b=self._task.max_length, no_repeat_ngram_size=no_repeat)
         generator = self._task.build_generator([self._model], options)
         if not all(map(_is_features, images)):
@@ -176,6 +176,8 @@ class CaptionModel:
             return features
         except UserError as error:
             return error
+        except (OSError, ValueError) as error:
+            return UserError(f"Cannot read {image}: {error}.")
 
     def _decode(self, generator: Any, regions: list[np.ndarray]) -> list[list[Caption]]:
         no_text = torch.zeros(len(regions), 1, dtype=torch.long)

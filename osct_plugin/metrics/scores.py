@@ -66,7 +66,11 @@ class Scorer:
             results[name] = self.score(captions)
         if len({result.ids for result in results.values()}) > 1:
             logger.warning("The systems cover different images, so they get no intervals or p-values.")
-        elif len(results) > 1:
+        elif len(results) > 1 and (count := len(next(iter(results.values())).ids)) > 1:
+            if count < 30:
+                logger.warning(
+                    "With %d images, the intervals and p-values are too sure of themselves.", count
+                )
             compared = significance.compare(
                 {name: results[name].statistics for name in results}, resamples, seed
             )

@@ -22,7 +22,7 @@ def score_table(results: Results, metrics: Sequence[str], style: str) -> str:
                 [f"{name}, stripped", *(_number(scores["stripped"].get(metric)) for metric in metrics)]
             )
     parts = [_table(["system", *metrics], rows, style)]
-    if compared := comparison_rows(results, metrics):
+    if compared := _comparison_rows(results, metrics):
         first = next(iter(results))
         header = ["system", "metric", "score", "95% interval", f"less {first}", "95% interval", "p"]
         parts.append(_table(header, compared, style, left=2))
@@ -31,15 +31,17 @@ def score_table(results: Results, metrics: Sequence[str], style: str) -> str:
         for name, scores in results.items()
         if scores["bad_endings"]
     ]
-    signatures = [
-        (key, scores[key]) for scores in results.values() for key in scores if key.endswith("signature")
-    ]
-    notes += [f"{key.replace('_', ' ')}: {value}" for key, value in dict.fromkeys(signatures)]
+    notes += signatures(results)
     marker = {"text": "", "markdown": "    ", "latex": "% "}[style]
     return "\n\n".join([*parts, "\n".join(marker + " ".join(note.split()) for note in notes)])
 
 
-def comparison_rows(results: Results, metrics: Sequence[str]) -> list[list[str]]:
+def signatures(results: Results) -> list[str]:
+    pairs = [(key, scores[key]) for scores in results.values() for key in scores if key.endswith("signature")]
+    return [f"{key.replace('_', ' ')}: {value}" for key, value in dict.fromkeys(pairs)]
+
+
+def _comparison_rows(results: Results, metrics: Sequence[str]) -> list[list[str]]:
     rows = []
     for metric in metrics:
         for name, scores in results.items():

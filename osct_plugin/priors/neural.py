@@ -50,7 +50,8 @@ class NeuralPrior(Prior):
     def _probabilities(self, prefixes: Tensor, state: dict[str, Any] | None) -> Tensor:
         if self._unwritten.device != prefixes.device:
             self._unwritten = self._unwritten.to(prefixes.device)
-            self._model.to(prefixes.device)
+            with torch.inference_mode(False):
+                self._model.to(prefixes.device)
         with torch.autocast(prefixes.device.type, enabled=False):
             output = self._model.decoder(prefixes, incremental_state=state)
             return self._model.get_normalized_probs(output, log_probs=False).index_fill_(

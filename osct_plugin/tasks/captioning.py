@@ -166,6 +166,9 @@ class CaptioningTask(DecodingTask):
         if cfg.distributed_training.ddp_backend in ("c10d", "pytorch_ddp"):
             # It fails on CPUs, and misses the gradients of a criterion that calls the decoder directly.
             cfg.distributed_training.ddp_backend = "legacy_ddp"
+        if cfg.common.cpu or not torch.cuda.is_available():
+            # fairseq's flat copy of the weights under --fp16 assumes a GPU.
+            cfg.common.fp16_no_flatten_grads = True
         # Broadcasting a checkpoint would have to unpickle it.
         cfg.checkpoint.load_checkpoint_on_all_dp_ranks = True
         checkpoint, self.resumes = checkpoints.starting_checkpoint(cfg.checkpoint, self.data_description)

@@ -10,6 +10,7 @@ from typing import Any
 from osct_plugin.data.readable import readable
 from osct_plugin.errors import UserError, some_of
 from osct_plugin.metrics.scores import Scorer
+from osct_plugin.metrics.tables import signatures
 from osct_plugin.web import plots
 from osct_plugin.web.pages import TEMPLATES, thumbnail
 from osct_plugin.web.runs import Comparison, Stage
@@ -51,7 +52,13 @@ def _section(comparison: Comparison, metrics: Sequence[str], gallery: int, seed:
             "The gallery has no photo for %s. osct prepare records where they are.", some_of(unshown)
         )
     scores = {name: system.scores for name, system in scored.items()}
-    return {"split": comparison.split, "images": len(images), "scores": scores, "cards": cards}
+    return {
+        "split": comparison.split,
+        "images": len(images),
+        "scores": scores,
+        "signatures": signatures(scores),
+        "cards": cards,
+    }
 
 
 def _embedded(content: bytes, kind: str) -> str:

@@ -9,6 +9,7 @@ from osct_plugin.data import history
 from osct_plugin.data.folder import is_data_folder
 from osct_plugin.data.hypotheses import HypothesisFile, short_names
 from osct_plugin.data.references import References, read_references
+from osct_plugin.data.text_files import read_text
 from osct_plugin.errors import require
 
 logger = logging.getLogger(__name__)
@@ -63,10 +64,16 @@ def find_comparisons(stages: Sequence[Stage], split: str, data: Path | None) -> 
     for stage in stages:
         if not (path := stage.folder / f"generate-{split}.txt").exists():
             continue
+        if "H-" not in read_text(path):
+            logger.warning("%s has no texts, so that stage has no scores. Generate it again.", path)
+            continue
         recorded = [stage.folder / stage.history.run["data"]] if stage.history and stage.history.run else []
         places = [data] if data else [*recorded, stage.folder.parent / "data"]
         source = next(filter(is_data_folder, places), None)
-        require(source is not None, f"Cannot find the DATA folder of {path}. Name it with --data.")
+        require(
+            source is not None,
+            f"Cannot find the DATA folder of {path}. Name it with --data, or check that path.",
+        )
         file = HypothesisFile(path)
         references = read_references(Path(str(source)), split, [file])
         texts = {key: image.references for key, image in references.images.items()}

@@ -37,6 +37,7 @@ def create_app(study: Study, host: str) -> Flask:
             place = order.index(known(request.args.get("item", type=int)))
         return template.render(
             rater=rater,
+            token=study.token,
             total=len(study),
             done=len(choices),
             pair=study.pair(rater, order[place]) if place < len(order) else None,
@@ -47,6 +48,8 @@ def create_app(study: Study, host: str) -> Flask:
     def vote() -> AnyResponse:
         if request.origin and request.origin.partition("://")[2] != request.host:
             abort(403, "Votes come from the rating page alone.")
+        if request.form["study"] != study.token:
+            abort(409, "This page is from another study, so the vote was not saved. Go back and reload it.")
         rater, choice = _rater(request.form["rater"]), request.form["choice"]
         if not rater or choice not in CHOICES:
             abort(400, "A vote needs a rater, and one of the choices first, second and same.")
@@ -82,6 +85,6 @@ def create_app(study: Study, host: str) -> Flask:
 def _rater(typed: str) -> str:
     """The same rater, however the name's case and spaces are typed."""
     name = " ".join(unicodedata.normalize("NFC", typed).lower().split())
-    if len(name) > LONGEST_NAME or not name.isprintable():
+    if len(name) > LONGEST_NAME or any(unicodedata.category(character) == "Cc" for character in name):
         abort(400, f"A name is at most {LONGEST_NAME} printable characters.")
     return name

@@ -1,10 +1,12 @@
 """A blind pairwise study in one SQLite file: its photos, both systems' texts, and the votes."""
 
+import logging
 import random
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ from osct_plugin.data.readable import readable
 from osct_plugin.data.text_files import replacing
 from osct_plugin.errors import UserError, require
 from osct_plugin.web.pages import thumbnail
+
+logger = logging.getLogger(__name__)
 
 FORMAT, APPLICATION_ID = 1, int.from_bytes(b"osct", "big")
 CHOICES = {"first": 1, "same": 0, "second": -1}
@@ -47,6 +51,10 @@ def create_study(
     require(not path.exists(), f"{path} exists, and may hold votes. Serve it, or name another file.")
     shared = [key for key in images if all(key in texts for texts in systems.values())]
     require(bool(shared), "The two systems have no image in common. Check --hypotheses.")
+    if len(shared) < len(images):
+        logger.warning(
+            "Both systems cover only %d of %d images. The sample is of those.", len(shared), len(images)
+        )
     with replacing(path) as partial:
         partial.unlink(missing_ok=True)
         with _connected(partial, "rwc") as database:
@@ -73,6 +81,10 @@ class Study:
         require(version <= FORMAT, f"{path} was written by a newer osct. Upgrade osct.")
         ((*self.systems, self._seed),) = self._query("SELECT system_a, system_b, seed FROM study")
         self._texts = self._query("SELECT text_a, text_b FROM items ORDER BY item")
+        self.token = sha256(
+            repr([self._seed, self._texts, self._query("SELECT image_id FROM items")]).encode()
+        ).hexdigest()
+        """Tells this study from another, and nothing of the systems."""
 
     def __len__(self) -> int:
         return len(self._texts)

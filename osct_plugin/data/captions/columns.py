@@ -22,10 +22,13 @@ _ID = ("imageid", "cocoid", "imgid photoid")
 _LAST_RESORT = ("id uid studyid", "name")
 _TEXT = (
     "caption captions",
-    "text texts sentence sentences description descriptions paragraph reference references alttext "
-    "report findings impression",
+    "text texts sentence sentences description descriptions paragraph alttext report findings impression",
     "comment raw",
 )
+_PREDICTED = (
+    "prediction predictions pred predictedcaption hypothesis hypotheses generated generatedcaption output"
+)
+_REMEDY = "Add a header line if there is none, or name them with --image-column and --text-column."
 _SPLIT = ("split", "subset partition")
 
 
@@ -59,10 +62,11 @@ class Layout:
 def find_layout(names: Sequence[str], chosen: Columns, place: str) -> Layout | None:
     """The layout under this header, or `None` if it lacks an image or a text column."""
     keys = [*map(plain, names)]
+    usual = (_PREDICTED, *_TEXT) if chosen.of_system else (*_TEXT, "reference references")
     if chosen.text and plain(chosen.text) in keys:
         texts = _matching(keys, [plain(chosen.text)])
     else:
-        texts = _matching([key.rstrip("0123456789") for key in keys], _groups(chosen.text, _TEXT))
+        texts = _matching([key.rstrip("0123456789") for key in keys], _groups(chosen.text, usual))
     file = _matching(keys, _groups(chosen.image, _FILE))
     url = [] if chosen.image else _matching(keys, _URL)[:1]
     key = file if chosen.image else _matching(keys, _ID) or file or _matching(keys, _LAST_RESORT) or url
@@ -92,7 +96,7 @@ def no_layout(names: Sequence[str], chosen: Columns, place: str) -> UserError:
         f"{place}: expected an image column such as {chosen.image or 'file_name'!r} and a text column "
         "such as "
         f"{chosen.text or 'caption'!r}, but found {_listed(names)}. "
-        "Name them with --image-column and --text-column."
+        + ("Give the file such a header." if chosen.of_system else _REMEDY)
     )
 
 

@@ -23,17 +23,29 @@ def read_json(text: str, path: Path, chosen: Columns) -> Iterator[Row]:
     if isinstance(document, list):
         return _read_records(_numbered(document, str(path)), path, chosen)
     if "images" in document and "annotations" in document:
-        return _read_coco(document, path)
+        require(not chosen.image, f"{path} is COCO's layout, with its own ids. Leave out --image-column.")
+        return _read_coco(document, path, chosen)
     lists = {key: value for key, value in document.items() if _holds_records(value)}
-    first = lists.get("images", [{}])[0]
-    if "filename" in first and _holds_records(first.get("sentences")):
+    entries = [entry for entry in lists.get("images", []) if isinstance(entry, dict)]
+    if any("filename" in entry and _holds_records(entry.get("sentences")) for entry in entries):
+        require(
+            chosen == Columns(of_system=chosen.of_system),
+            f"{path} is Karpathy's layout. Leave out the column flags.",
+        )
         return _read_karpathy(document["images"], path)
     if lists and all(key.lower() in SPLIT_NAMES for key in lists):
         listed = [record for key in lists for record in _numbered(lists[key], f"{path}, {key}", key)]
         return _read_records(listed, path, chosen)
     if len(lists) == 1:
         return _read_records(_numbered(next(iter(lists.values())), str(path)), path, chosen)
-    if path.suffix.lower() == ".jsonl" or lists or find_layout([*document], chosen, str(path)):
+    layout = find_layout([*document], chosen, str(path))
+    if (
+        layout
+        and path.suffix.lower() != ".jsonl"
+        and isinstance([*document.values()][layout.id], (list, dict))
+    ):
+        return _read_records(_numbered(_transposed(document, path), str(path)), path, chosen)
+    if layout or lists or path.suffix.lower() == ".jsonl":
         return _read_records([(f"{path}, line 1", document, None)], path, chosen)
     by_name = [(f"{path}, {key}", {"image": key, "caption": value}, None) for key, value in document.items()]
     return _read_records(by_name, path, Columns())
@@ -41,6 +53,14 @@ def read_json(text: str, path: Path, chosen: Columns) -> Iterator[Row]:
 
 def _holds_records(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _transposed(table: dict[str, Any], path: Path) -> list[dict[str, Any]]:
+    """The records of a table that is stored by column, as pandas and Hugging Face datasets do."""
+    columns = [[*column.values()] if isinstance(column, dict) else column for column in table.values()]
+    whole = all(isinstance(column, list) for column in columns) and len({*map(len, columns)}) == 1
+    require(whole, f"{path} has columns of unequal length. Give each an entry for every row.")
+    return [dict(zip(table, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def _numbered(entries: list[Any], place: str, split: str | None = None) -> list[Record]:
@@ -61,19 +81,20 @@ def _read_records(records: list[Any], path: Path, chosen: Columns) -> Iterator[R
         yield row._replace(split=row.split or split)
 
 
-def _read_coco(document: dict[str, Any], path: Path) -> Iterator[Row]:
+def _read_coco(document: dict[str, Any], path: Path, chosen: Columns) -> Iterator[Row]:
     known = set()
     for number, entry in enumerate(json_field(document, "images", list, str(path)), start=1):
         place = f"{path}, image {number}"
         key = str(json_field(entry, "id", (int, str), place))
         require(key not in known, f"{place} lists an image twice: {key}. List each image once.")
         known.add(key)
-        yield Row(place, key, [], json_field(entry, "file_name", (str, type(None)), place))
+        split = json_field(entry, chosen.split or "split", str if chosen.split else (str, type(None)), place)
+        yield Row(place, key, [], json_field(entry, "file_name", (str, type(None)), place), split)
     for number, entry in enumerate(json_field(document, "annotations", list, str(path)), start=1):
         place = f"{path}, annotation {number}"
         key = str(json_field(entry, "image_id", (int, str), place))
         require(key in known, f'{place} is for image {key}, which is not under "images". Add it there.')
-        yield Row(place, key, [json_field(entry, "caption", str, place)])
+        yield Row(place, key, [json_field(entry, chosen.text or "caption", str, place)])
 
 
 def _read_karpathy(entries: list[Any], path: Path) -> Iterator[Row]:
@@ -88,9 +109,8 @@ def _read_karpathy(entries: list[Any], path: Path) -> Iterator[Row]:
             tokens = json_field(sentence, "tokens", (list, optional), place)
             raw = json_field(sentence, "raw", (str, optional) if tokens else str, place) or ""
             # In some files the raw text has lost its spaces.
-            captions.append(
-                " ".join(map(str, tokens)) if tokens and len(raw.split()) < min(2, len(tokens)) else raw
-            )
+            fused = tokens and len(re.findall(r"\w\S*", raw)) <= len(tokens) / 2
+            captions.append(" ".join(map(str, tokens)) if fused else raw)
         file, split = (
             f"{folder}/{name}" if folder else name,
             json_field(entry, "split", (str, optional), place),

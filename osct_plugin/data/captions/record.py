@@ -30,6 +30,8 @@ class Columns:
     image: str | None = None
     text: str | None = None
     split: str | None = None
+    of_system: bool = False
+    """Whether the file holds a system's texts, which may have the references beside them."""
 
 
 class Row(NamedTuple):
@@ -74,6 +76,8 @@ def gather(rows: Iterable[Row]) -> list[CaptionedImage]:
     for row in rows:
         key, file = clean(row.id), row.file and clean(row.file)
         require(bool(key), f"{row.place} names no image. Name one in every row.")
+        if not (key.isascii() or key.encode(errors="ignore").decode() == key):
+            raise UserError(f"The name {key!a} is not valid Unicode. Rename the file.")
         if (image := images.get(key)) is None:
             image = images[key] = CaptionedImage(key)
         split = split_named(row.split, row.place) if row.split and row.split.strip() else None

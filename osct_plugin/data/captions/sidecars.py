@@ -13,16 +13,23 @@ logger = logging.getLogger(__name__)
 
 
 def find_sidecars(folder: Path) -> tuple[dict[Path, Path | None], list[Path]]:
-    """Each photo's text file, and the text files that have no photo."""
+    """Each photo's text file, and the other text files."""
     files = files_below(folder)
-    texts = {_stem(path): path for path in files if path.suffix.lower() in (".txt", ".caption")}
+    texts: dict[str, Path] = {}
+    for path in files:
+        if path.suffix.lower() in (".txt", ".caption"):
+            texts.setdefault(_stem(path), path)
     pairs = {path: texts.get(_stem(path)) for path in files if is_photo(path.name)}
-    return pairs, sorted({*texts.values()} - {*pairs.values()})
+    return pairs, sorted(
+        {path for path in files if path.suffix.lower() in (".txt", ".caption")} - {*pairs.values()}
+    )
 
 
 def read_sidecars(folder: Path, pairs: dict[Path, Path | None], lone: list[Path]) -> Iterator[Row]:
     if lone:
-        logger.warning("Skipped %d text file(s) without a photo: %s", len(lone), some_of(lone))
+        logger.warning(
+            "Skipped %d text file(s) without a photo, or second to another: %s", len(lone), some_of(lone)
+        )
     for photo, sidecar in pairs.items():
         name = photo.relative_to(folder)
         lines = [line for _, line in numbered_lines(read_text(sidecar))] if sidecar else []

@@ -11,6 +11,7 @@ from osct_plugin.data.captions.documents import read_json
 from osct_plugin.data.captions.record import SPLIT_NAMES, CaptionedImage, Columns, Row, clean, gather
 from osct_plugin.data.captions.sidecars import find_sidecars, read_sidecars
 from osct_plugin.data.captions.tables import read_table
+from osct_plugin.data.image_names import stem
 from osct_plugin.data.text_files import numbered_lines, parse_json, read_text
 from osct_plugin.errors import UserError, require, some_of
 
@@ -63,14 +64,17 @@ def _folder_rows(source: Path, chosen: Columns) -> Iterator[Row]:
 
     def named(patterns: str) -> list[Path]:
         found = [path for path in near if any(fnmatch(path.name.lower(), p) for p in patterns.split())]
-        found = [path for path in found if not _SPLIT_LIST.fullmatch(path.name)]
-        return [path for path in found if path.parent == source] or found
+        found = [
+            path for path in found if not _SPLIT_LIST.fullmatch(path.name) and "dataset_info" not in path.name
+        ]
+        return found
 
     files = next(filter(None, map(named, _USUAL_NAMES)), None)
-    if not files and sidecars:
+    if not files and sidecars and (2 * len(sidecars) >= len(pairs) or not named(_ANY_NAME)):
         logger.info("Reading the text file beside each photo, with a caption on each line.")
         return read_sidecars(source, pairs, lone)
     files = files or named(_ANY_NAME)
+    files = [path for path in files if path.parent == source] or files
     require(
         bool(files), f"{source} has no caption file, and no text files beside photos. Name the file itself."
     )
@@ -81,6 +85,18 @@ def _folder_rows(source: Path, chosen: Columns) -> Iterator[Row]:
         "Name one, or keep just one for each split, as train.csv and test.csv.",
     )
     logger.info("Reading %s", some_of(files))
+    unread = [
+        path
+        for path in named(_ANY_NAME)
+        if path not in files and not re.match("instances|person_", path.name)
+    ]
+    if lost := [path for path in unread if _split_in_name(path, source) not in (None, *splits)]:
+        raise UserError(
+            f"{source} has captions in {files[0].name}, and {some_of(lost)} may hold another split. "
+            "Name them alike, as train.csv and test.csv, or name one file."
+        )
+    if unread:
+        logger.warning("Not read: %s", some_of(unread))
     return chain.from_iterable(_file_rows(path, source, chosen) for path in files)
 
 
@@ -99,12 +115,20 @@ def _file_rows(path: Path, source: Path, chosen: Columns) -> Iterator[Row]:
         # Hugging Face datasets keep a folder for each split, and may use the same file names in each.
         for number, row in enumerate(rows):
             if row.file:
-                file = f"{path.parent.name}/{clean(row.file)}"
+                file = f"{path.parent.name}/{clean(row.file).removeprefix(f'{path.parent.name}/')}"
                 rows[number] = row._replace(file=file, id=file if row.id == row.file else row.id)
     if any(row.split for row in rows):
         return iter(rows)
-    listed = list(_split_lists(path.parent))
-    if {clean(row.id) for row in rows} & {clean(row.id) for row in listed}:
+    listed, ids = list(_split_lists(path.parent)), {clean(row.id) for row in rows}
+    if listed and not ids & {clean(row.id) for row in listed}:
+        by_stem = {stem(key): key for key in ids}
+        listed = [row._replace(id=by_stem.get(stem(clean(row.id)), row.id)) for row in listed]
+        require(
+            len(by_stem) == len(ids) and any(row.id in ids for row in listed),
+            f"{listed[0].place}: this list of a split does not name the images of {path.name}. "
+            "Mend or move it.",
+        )
+    if listed:
         return chain(rows, listed)
     split = _split_in_name(path, source)
     return (row._replace(split=split) for row in rows)

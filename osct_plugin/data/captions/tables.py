@@ -5,10 +5,12 @@ import csv
 import io
 import json
 import logging
+import math
 import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 import regex
@@ -32,9 +34,16 @@ Cells = list[str]
 
 def read_table(text: str, path: Path, chosen: Columns) -> Iterator[Row]:
     start, delimiter, header, layout = _find_start(text, path, chosen)
-    width = len(header) if header else max(layout.id, *layout.texts) + 1
     names = [*map(plain, header or [])]
-    for number, cells in _rows(text, start, delimiter, width, path):
+    width = 1 + max(layout.id, *layout.texts, *(column for column, name in enumerate(names) if name))
+    rows = _rows(text, start, delimiter, width, path)
+    # A bare delimiter in a caption moves its end to the next column, and makes its row longer than others.
+    longest = (
+        max(len(names), median_low(len(cells) for _, cells in rows))
+        if width - 1 > layout.texts[-1]
+        else math.inf
+    )
+    for number, cells in rows:
         place = f"{path}, line {number}"
         # Files that were joined together repeat their header.
         if (
@@ -46,7 +55,7 @@ def read_table(text: str, path: Path, chosen: Columns) -> Iterator[Row]:
         if names[1:] == ["commentnumber", "comment"] and len(cells) == 2:
             # One line of Flickr30k's results.csv lacks its second bar.
             cells = [cells[0], *cells[1].split(maxsplit=1)]
-        if len(cells) <= max(layout.id, layout.texts[0]) or any(map(str.strip, cells[width:])):
+        if not max(layout.id, layout.texts[0]) < len(cells) <= longest or any(map(str.strip, cells[width:])):
             raise UserError(
                 f"{place}: expected {width} columns but found {len(cells)}, "
                 f"in {delimiter.join(cells)[:60]!r}. "
@@ -75,7 +84,7 @@ def _find_start(text: str, path: Path, chosen: Columns) -> tuple[int, str, Cells
         photos = [
             n for n, cell in enumerate(cells[:-1][:2]) if is_photo(cell) or _CAPTION_NUMBER.search(cell)
         ]
-        if not photos:
+        if not (photos and cells[photos[0] + 1].strip()):
             layout = find_layout(cells, chosen, f"{path}, line {number + 1}")
         elif len(widest) > 1 and len(widest) >= len(cells) and sum(map(bool, widest)) > 1:
             break
@@ -90,6 +99,7 @@ def _find_start(text: str, path: Path, chosen: Columns) -> tuple[int, str, Cells
 
 
 def _rows(text: str, start: int, delimiter: str, width: int, path: Path) -> list[tuple[int, Cells]]:
+    csv.field_size_limit(limits.TEXT_FILE_BYTES)
     try:
         return _parsed(text, start, delimiter, width, path, csv.QUOTE_MINIMAL)
     except UserError:
@@ -107,10 +117,13 @@ def _parsed(
     spaced = delimiter in ",;"
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
     rows, number = [], start + 1
+    quoted = spaced or '""' in text
     try:
         for cells in reader:
             for later in (line.split(delimiter) for cell in cells for line in cell.split("\n")[1:]):
-                if len(later) >= width and (not spaced or any(map(is_photo, later[:-1]))):
+                if len(later) >= width and (
+                    not quoted or later[0].isdigit() or any(map(is_photo, later[:-1]))
+                ):
                     raise csv.Error("a quoted cell swallows the next row")
             if any(map(str.strip, cells)):
                 rows.append((number, cells))
@@ -125,12 +138,15 @@ def _parsed(
 
 def _listed_captions(cell: str, place: str) -> str | list[str]:
     """A cell may hold a list, as JSON, Python or NumPy prints one."""
-    if not _LIST.fullmatch(cell):
+    if not re.fullmatch(r"""\s*\[\s*["'].*\]\s*""", cell[: 10 * limits.CHARACTERS_IN_A_TEXT], re.DOTALL):
         return cell
+    broken = UserError(f"{place}: cannot read the list of captions. Give each its own row.")
+    if len(cell) > 10 * limits.CHARACTERS_IN_A_TEXT or not _LIST.fullmatch(cell):
+        raise broken
     try:
         return json.loads(cell)
     except ValueError:
         try:
             return [ast.literal_eval(string) for string in re.findall(_STRING, cell)]
         except (SyntaxError, ValueError) as error:
-            raise UserError(f"{place}: cannot read the list of captions. Give each its own row.") from error
+            raise broken from error

@@ -41,6 +41,12 @@ class Entry:
             f"{self.place}: expected (regions, width), (rows, columns, width) or (width,), "
             f"but found {tuple(self.shape)}. Save one image's features in each.",
         )
+        if len(self.shape) == 3 and self.shape[0] >= 64 > self.shape[1] == self.shape[2]:
+            raise UserError(
+                f"{self.place}: expected (rows, columns, width), "
+                f"but {tuple(self.shape)} has the width first. "
+                "Save it with transpose(1, 2, 0)."
+            )
         check_shape(self.count, self.width, self.place)
 
     def read(self) -> Regions:

@@ -17,7 +17,11 @@ def index_hdf5(path: Path, paths_list: Path | None) -> Iterator[Entry]:
     """The file stays open for as long as its entries are in use."""
     try:
         file = h5py.File(path, "r", locking=False)
-        yield from _densecap(file, path, paths_list) if "feats" in file else _meshed(file, path)
+        yield from (
+            _densecap(file, path, paths_list)
+            if isinstance(file.get("feats"), h5py.Dataset)
+            else _meshed(file, path)
+        )
     except (OSError, KeyError, RuntimeError) as error:
         with path.open("rb") as raw:
             raise unreadable(

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from hashlib import sha256
+from itertools import chain
 from pathlib import Path
 
 from tqdm import tqdm
@@ -71,6 +72,9 @@ def match_entries(images: Sequence[CaptionedImage], entries: Sequence[Entry]) ->
         forms += [lambda name: re.sub(r"^0+(?=\d+$)", "", image_names.stem(name))]
     keys = [entry.key for entry in entries]
     namings = [[image.id for image in images], [image.file or image.id for image in images]]
+    if {image_names.bare(key) for key in keys if "/" in key} & {*map(image_names.bare, chain(*namings))}:
+        # Both sides have the same folders, so a name in another folder is another image.
+        forms = forms[:2]
     ways = (([*map(form, names)], image_names.grouped(keys, form)) for form in forms for names in namings)
     names, groups = max(ways, key=lambda way: len(way[1].keys() & way[0]))
 
