@@ -17,10 +17,9 @@ def score_table(results: Results, metrics: Sequence[str], style: str) -> str:
     rows = []
     for name, scores in results.items():
         rows.append([name, *(_number(scores[metric]) for metric in metrics)])
-        if scores["bad_endings"] and any(scores["stripped"].values()):
-            rows.append(
-                [f"{name}, stripped", *(_number(scores["stripped"].get(metric)) for metric in metrics)]
-            )
+        stripped = {key: value for key, value in scores.get("stripped", {}).items() if key in metrics}
+        if any(_number(value) != _number(scores[metric]) for metric, value in stripped.items()):
+            rows.append([f"{name}, stripped", *(_number(stripped.get(metric)) for metric in metrics)])
     parts = [_table(["system", *metrics], rows, style)]
     if compared := _comparison_rows(results, metrics):
         first = next(iter(results))
