@@ -1,6 +1,5 @@
 """Score captions against references, and compare systems."""
 
-import gc
 import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 from tabulate import tabulate
 
 from osct_plugin.cli.arguments import add_column_arguments, columns_of, metric_names, positive, whole
+from osct_plugin.data.collector import collector_paused
 from osct_plugin.data.hypotheses import HypothesisFile, coco_results, short_names
 from osct_plugin.data.references import References, read_corpus, read_references
 from osct_plugin.data.spreadsheet import write_csv
@@ -89,12 +89,8 @@ def run(args: Namespace) -> None:
     systems = {
         name: file.captions(references.images) for name, file in zip(short_names(paths), files, strict=True)
     }
-    # The collector would search millions of n-grams, again and again, for cycles that they cannot have.
-    gc.disable()
-    try:
+    with collector_paused():
         scored = Scorer(references, args.metrics, model, corpus).score_all(systems, args.resamples, args.seed)
-    finally:
-        gc.enable()
 
     results = {name: system.scores for name, system in scored.items()}
     as_json = json.dumps(results if len(results) > 1 else next(iter(results.values())), indent=2)

@@ -16,6 +16,7 @@ from fairseq.tasks import register_task
 from omegaconf import MISSING, OmegaConf
 from torch import Tensor
 
+from osct_plugin.data.collector import collector_paused
 from osct_plugin.data.features import FeatureFile
 from osct_plugin.data.folder import FEATURES, DataFolder
 from osct_plugin.data.tokeniser import model_tokens
@@ -103,6 +104,7 @@ class CaptioningTask(DecodingTask):
         model = LanguageModel(Path(self.cfg.perplexity_lm)) if self.cfg.perplexity_lm else None
         return Validator(self._dictionary, self._training_texts(), model)
 
+    @collector_paused()
     def _references(self, split: str) -> dict[str, list[list[str]]]:
         """The tokens of each image's references. The dataset, a prior and validation all need training's."""
         if split not in self._tokenised:
@@ -117,6 +119,7 @@ class CaptioningTask(DecodingTask):
         """fairseq would take a colon in the folder's name for a list of shards."""
         return False
 
+    @collector_paused()
     def load_dataset(self, split: str, **kwargs: Any) -> None:
         ids, references = [*self._references(split)], [*self._references(split).values()]
         # Only the trainer's call for its training data names a data_selector.

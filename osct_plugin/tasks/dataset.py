@@ -21,7 +21,7 @@ def load_dictionary(folder: DataFolder) -> Dictionary:
 def encode(tokens: Sequence[str], dictionary: Dictionary) -> list[int]:
     """Token ids. The unknown token is the last special one, so a "</s>" in a caption is unknown too."""
     indices, unknown = dictionary.indices, dictionary.unk()
-    return [max(indices.get(token, unknown), unknown) for token in tokens]
+    return [index if (index := indices.get(token, 0)) > unknown else unknown for token in tokens]
 
 
 def _stacked(arrays: list[np.ndarray], padding: int) -> Tensor:
