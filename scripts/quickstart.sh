@@ -5,27 +5,48 @@
 # With no dataset it uses the built-in demo scenes. Run it again to resume.
 set -euo pipefail
 source "$(dirname "$0")/lib/stages.sh"
-start "$@"
+
+DATASET='' RUN='' RECIPE=default
+while (($#)); do
+  case $1 in
+    --out) RUN=${2:-} && [[ -n $RUN ]] && shift || fail "--out needs a folder." ;;
+    --recipe) RECIPE=${2:-} && [[ $RECIPE =~ ^(default|paper)$ ]] && shift || fail "--recipe is default or paper." ;;
+    -h | --help) usage && exit 0 ;;
+    -*) fail "Unknown option $1. See $0 --help. For options of osct prepare, run it first with --out RUN/data." ;;
+    *) [[ -z $DATASET ]] && DATASET=$1 || fail "Name one dataset, not both $DATASET and $1." ;;
+  esac
+  shift
+done
+
+origin=demo profile=demo features=(--extractor patches)
+if [[ -n $DATASET ]]; then
+  [[ -e $DATASET ]] || fail "There is no dataset $DATASET. Check the path, or name none for the demo scenes."
+  origin=$(realpath -- "$DATASET") profile=small features=(--image-size 168)
+fi
+if [[ -z $RUN ]]; then
+  RUN=runs/${origin##*/}
+  [[ $RECIPE == default ]] || RUN+=-$RECIPE
+fi
+DATA=$RUN/data
+open_run "$origin with the $RECIPE recipe" --out
 
 if [[ -z $DATASET ]]; then
   DATASET=$RUN/scenes
   [[ -e $DATASET/metadata.jsonl ]] || run osct demo-data "$DATASET"
 fi
-[[ -e $RUN/data/manifest.json ]] || run osct prepare "$DATASET" --out "$RUN/data" "${FEATURES[@]}"
+[[ -e $DATA/manifest.json ]] || run osct prepare "$DATASET" --out "$DATA" "${features[@]}"
+use_profile $profile
 
-train xe "${WARM_START[@]}" --arch $TARGET --criterion cross_entropy --weight-decay 0.1
-
+warm_start
 if [[ $RECIPE == paper ]]; then
-  train behaviour "${BEHAVIOUR[@]}" --arch gru_autoencoder_small --criterion cross_entropy
-  # The config is the paper's. Only the model's size and the most updates are the quickstart's.
-  stage offpolicy 20 fairseq-hydra-train --config-dir "$ROOT/configs" --config-name offpolicy_paper \
-    "task.data='$RUN/data'" "model._name=$TARGET" "optimization.max_update=${RL[0]}" \
-    "checkpoint.finetune_from_model='$RUN/xe/checkpoint_best.pt'" "checkpoint.save_dir='$RUN/offpolicy'" \
-    "criterion.behaviour_path='$RUN/behaviour/checkpoint_best.pt'" \
-    "hydra.job_logging.handlers.file.filename='$RUN/offpolicy/hydra.log'" dataset.num_workers=0
+  behaviour_policy behaviour gru_autoencoder
+  paper_recipe offpolicy behaviour
 else
-  train behaviour "${BEHAVIOUR[@]}" --arch gru_captioner_small --criterion cross_entropy
+  behaviour_policy behaviour gru_captioner
   fine_tune offpolicy "${RL[@]}" --criterion offpolicy_scst --behaviour-path "$RUN/behaviour/checkpoint_best.pt"
 fi
 
-report results.json xe offpolicy
+generate xe
+generate offpolicy
+run osct score --references "$DATA" --hypotheses "$RUN"/{xe,offpolicy}/generate-test.txt --examples 4 --out "$RUN/results.json"
+run osct report "$RUN" --out "$RUN/report.html"

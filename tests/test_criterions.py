@@ -79,6 +79,17 @@ def test_keeping_the_best_learns_from_the_best_sample_alone(animals):
     torch.testing.assert_close(update(among)[0], update(alone)[0])
 
 
+@pytest.mark.parametrize(
+    ("baseline", "advantages"), [("leave_one_out", [7, -0.5, -6.5]), ("target_greedy", [7, 2, -2])]
+)
+def test_keeping_the_extremes_compares_them_with_each_other_or_the_greedy_text(animals, baseline, advantages):
+    flags = ["--samples", 5, "--keep-samples", "extremes", "--extremes", 3, "--baseline", baseline]
+    criterion = build(animals, "--criterion", "scst", *flags).criterion
+    rewards, greedy = torch.tensor([[1.0, 9, 0, 4, 3]]), torch.tensor([[2.0]])
+    tokens, advantage = criterion.keep(torch.arange(5).view(1, 5, 1), rewards, greedy)
+    assert tokens.flatten().tolist() == [1, 3, 2] and advantage.tolist() == [advantages]
+
+
 def test_the_reward_options(animals):
     def reward_of_a_reference(*flags):
         run = build(animals, "--criterion", "scst", *flags)
@@ -165,6 +176,7 @@ def test_rewards_and_weights_are_float32_under_a_half_precision_target(animals, 
     ("flags", "message"),
     [
         ("--samples 1", "at least 2 --samples"),
+        ("--extremes 1", "--extremes must be at least 2"),
         ("--rl-weight 1.5", "from 0 to 1"),
         ("--reward-sigma 0", "above 0"),
         ("--ris-lambda 1", "below 1"),

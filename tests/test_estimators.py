@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from osct_plugin.rl.estimators import Weighting, leave_one_out_baseline, policy_gradient_loss
+from osct_plugin.rl.estimators import Weighting, extreme_samples, leave_one_out_baseline, policy_gradient_loss
 
 LOG_TARGET = torch.tensor([[[0.6, 0.1, 0.3, 0.01]]]).log()
 LOG_BEHAVIOUR = torch.tensor([[[0.2, 0.4, 0.3, 0.9]]]).log()
@@ -47,6 +47,15 @@ def test_leave_one_out():
         [4, 3.5, 1.5],
         [2, 2, 0],
     ]
+
+
+@given(st.lists(st.integers(0, 9), min_size=3, max_size=12), st.data())
+def test_the_extremes_are_distinct_samples_from_both_ends(rewards, data):
+    count = data.draw(st.integers(2, len(rewards)))
+    kept = extreme_samples(torch.tensor([rewards]), count)[0].tolist()
+    remaining = sorted(rewards)
+    expected = [remaining.pop(0 if turn % 2 else -1) for turn in range(count)]
+    assert len({*kept}) == count and sorted(rewards[place] for place in kept) == sorted(expected)
 
 
 @given(st.floats(-200, 0), st.floats(-200, 0), st.floats(0.01, 0.99))

@@ -124,6 +124,27 @@ def test_each_image_gets_its_features_and_boxes(karpathy, write):
         assert write not in (write_tsv, write_ten_columns) or file["sizes"][-1].tolist() == [640, 480]
 
 
+def test_another_data_folder_lends_its_features_and_boxes(karpathy):
+    first = prepare(karpathy, "--features", write_tsv(karpathy.parent)).path.rename(karpathy.parent / "first")
+    second = prepare(karpathy, "--features", first, "--no-restval")
+    assert second.manifest.extractor == DataFolder(first).manifest.extractor
+    assert FeatureFile(second.path / "features.h5")["7"].tolist() == FEATURES[7].tolist()
+    with h5py.File(second.path / "features.h5") as file:
+        assert file["boxes"][:].tolist() == 3 * BOXES.tolist() and file["sizes"][-1].tolist() == [640, 480]
+    for flags, message in ([karpathy.parent], "alone"), (["--extractor", "other"], "its own extractor"):
+        with pytest.raises(UserError, match=message):
+            prepare(karpathy, "--features", first, *flags)
+
+
+def test_reused_features_of_photos_give_the_folder_that_extraction_would(tmp_path):
+    osct("demo-data", tmp_path / "scenes", "--scenes", 30)
+    common = ["prepare", tmp_path / "scenes", "--min-count", 1, "--out"]
+    osct(*common, tmp_path / "reused", "--extractor", "patches")
+    osct(*common, tmp_path / "reused", "--join-captions", "--features", tmp_path / "reused")
+    osct(*common, tmp_path / "extracted", "--join-captions", "--extractor", "patches")
+    assert contents(tmp_path / "reused") == contents(tmp_path / "extracted")
+
+
 def test_karpathys_coco_from_photos_and_without_restval(karpathy, capsys):
     (karpathy.parent / "val2014").mkdir()
     for key in IDS:

@@ -1,9 +1,11 @@
 """The shell scripts' own logic. Stand-in programs record what would have been run."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from fairseq import options
@@ -11,9 +13,19 @@ from fairseq import options
 from helpers import ROOT
 from osct_plugin.cli.main import build_parser
 
+# It leaves the files that the scripts read. An off-policy stage takes 30 seconds, and any other 20.
 RECORDER = """#!/bin/bash
 printf '%s\\t' "${0##*/}" "$@" >>"$CALLS" && echo >>"$CALLS"
-[[ $* != *"${FAIL_ON:-never}"* ]]
+[[ $* != *"${FAIL_ON:-never}"* ]] || exit 1
+[[ $* == *offpolicy_scst* ]] && seconds=30 || seconds=20
+for word; do
+  case $1/${flag:-} in
+    prepare/--out) mkdir -p "$word" && echo "{\\"max_length\\": ${LENGTH:-20}}" >"$word/manifest.json" ;;
+    */--results-path) mkdir -p "$word" && sleep 0.01 && touch "$word/generate-test.txt" ;;
+    */--save-dir) echo "{\\"kind\\": \\"valid\\", \\"seconds\\": $seconds, \\"cider\\": 1}" >"$word/history.jsonl" ;;
+  esac
+  flag=$word
+done
 """
 
 
@@ -23,7 +35,7 @@ def script(tmp_path):
     shutil.copytree(ROOT / "scripts", checkout / "scripts")
     (checkout / "scripts/setup.sh").write_text("#!/bin/sh\n")
     (checkout / ".venv/bin").mkdir(parents=True)
-    for name in ("osct", "fairseq-train", "fairseq-hydra-train", "fairseq-generate"):
+    for name in ("osct", "python", "fairseq-train", "fairseq-hydra-train", "fairseq-generate"):
         (checkout / ".venv/bin" / name).write_text(RECORDER)
         (checkout / ".venv/bin" / name).chmod(0o755)
 
@@ -34,25 +46,77 @@ def script(tmp_path):
         command = [checkout / "scripts" / name, *arguments]
         result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         result.calls = [line.split("\t")[:-1] for line in calls.read_text().splitlines()]
-        result.trained = [call[call.index("--save-dir") + 1] for call in result.calls if "--save-dir" in call]
+        result.trained = [value(call, "--save-dir") for call in result.calls if "--save-dir" in call]
         return result
 
     return script
 
 
-def test_every_command_is_printed_and_accepted_by_its_parser(script):
-    runs = [script(name, "--out", "my run") for name in ("quickstart.sh", "compare.sh")]
-    stages = ["xe", "behaviour", "offpolicy", "control", "scst"]
-    assert runs[0].trained + runs[1].trained == [f"my run/{stage}" for stage in stages]
-    assert runs[0].stderr.count("\n$ ") == len(runs[0].calls)
-    for program, *arguments in runs[0].calls + runs[1].calls:
+def value(call, flag):
+    return call[call.index(flag) + 1]
+
+
+def assert_accepted(calls, data):
+    for program, *arguments in calls:
         if program == "osct":
             build_parser().parse_args(arguments)
-        else:
+        elif program in ("fairseq-train", "fairseq-generate"):
             parser = (
                 options.get_training_parser if program == "fairseq-train" else options.get_generation_parser
             )
-            assert options.parse_args_and_arch(parser(), arguments).data == "my run/data"
+            assert options.parse_args_and_arch(parser(), arguments).data == data
+
+
+def test_every_command_is_printed_and_accepted_by_its_parser(script):
+    result = script("quickstart.sh", "--out", "my run")
+    assert result.trained == [f"my run/{stage}" for stage in ("xe", "behaviour", "offpolicy")]
+    assert result.stderr.count("\n$ ") == len(result.calls)
+    assert_accepted(result.calls, "my run/data")
+
+
+@pytest.fixture
+def headline(script, tmp_path):
+    def headline(max_length=20, **env):
+        (tmp_path / "my data").mkdir(exist_ok=True)
+        (tmp_path / "my data/manifest.json").write_text(json.dumps({"max_length": max_length}, indent=2))
+        result = script("experiments/headline.sh", "my data", **env)
+        result.stages = {Path(value(c, "--save-dir")).name: c for c in result.calls if "--save-dir" in c}
+        return result
+
+    return headline
+
+
+@pytest.mark.parametrize(("profile", "length"), [("smoke", 20), ("small", 20), ("small", 90), ("paper", 90)])
+def test_each_profile_is_accepted_and_gives_scst_the_same_time(headline, profile, length):
+    result = headline(length, PROFILE=profile)
+    assert result.returncode == 0
+    assert_accepted(result.calls, "my data")
+    flag = "--max-epoch" if profile == "paper" else "--max-update"
+    lengths = {name: int(value(call, flag)) for name, call in result.stages.items()}
+    assert (
+        lengths["control-1"]
+        == lengths["scst-1"]
+        == lengths["offpolicy-1"]
+        == lengths["scst_equal_time-1"] / 1.5
+    )
+    assert value(result.stages["xe"], "--repetition") == ("ban" if length == 90 else "none")
+
+
+def test_new_seeds_share_the_warm_start_and_the_behaviour_policy(headline):
+    assert [*headline(SEEDS="2", METHODS="offpolicy").stages] == ["xe", "behaviour", "offpolicy-2"]
+    more = headline(SEEDS="2 3", METHODS="control offpolicy")
+    seeds = {name: value(call, "--seed") for name, call in more.stages.items()}
+    assert seeds == {"control-2": "2", "control-3": "3", "offpolicy-3": "3"}
+    assert more.calls[-1][-6:] == ["--seeds", "2", "3", "--methods", "control", "offpolicy"]
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [({"PROFILE": "big"}, "not big"), ({"SEEDS": "one"}, "whole numbers"), ({"METHODS": "ls"}, "has ls")],
+)
+def test_mistakes_stop_an_experiment_before_any_work(headline, env, message):
+    result = headline(**env)
+    assert result.returncode != 0 and result.calls == [] and message in result.stderr
 
 
 def test_a_failed_stage_stops_the_run_and_is_where_it_resumes(script):
@@ -65,8 +129,8 @@ def test_a_failed_stage_stops_the_run_and_is_where_it_resumes(script):
 def test_a_stage_finished_with_other_settings_is_not_passed_off_as_new(script, tmp_path):
     script("quickstart.sh")
     assert script("quickstart.sh", "--out", tmp_path / "runs/demo").returncode == 0
-    stages = tmp_path / "checkout/scripts/lib/stages.sh"
-    stages.write_text(stages.read_text().replace("  RL=(", "  RL=(1"))
+    stages = tmp_path / "checkout/scripts/lib/profiles.sh"
+    stages.write_text(stages.read_text().replace(" RL=(", " RL=(1"))
     result = script("quickstart.sh")
     assert result.returncode != 0 and "runs/demo/offpolicy was trained with other settings" in result.stderr
 
@@ -75,7 +139,7 @@ def test_a_stage_finished_with_other_settings_is_not_passed_off_as_new(script, t
 def test_the_total_batch_size_is_kept_on_any_number_of_gpus(script, gpus, expected):
     xe, _, rl = (call for call in script("quickstart.sh", GPUS=str(gpus)).calls if "--save-dir" in call)
     flags = ("--batch-size", "--distributed-world-size")
-    assert tuple(int(call[call.index(flag) + 1]) for call in (xe, rl) for flag in flags) == expected
+    assert tuple(int(value(call, flag)) for call in (xe, rl) for flag in flags) == expected
     assert script("quickstart.sh", GPUS="2").returncode == 0
 
 

@@ -1,6 +1,7 @@
 """Turn captions, with photos or their features, into a DATA folder for fairseq."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from tabulate import tabulate
 from osct_plugin.cli.arguments import add_column_arguments, columns_of, positive
 from osct_plugin.data import selection, staging
 from osct_plugin.data.captions import read_captions
+from osct_plugin.data.folder import DataFolder
 from osct_plugin.errors import require
 
 if TYPE_CHECKING:
@@ -52,7 +54,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--grid", type=positive, metavar="N", help="keep N x N regions (default: 3)")
     add("--pooling", choices=["mean", "max"], help="within a cell of the grid (default: mean)")
     add("--regions", type=positive, metavar="N", help="keep a detector's N surest regions (default: 50)")
-    add("--features", type=Path, nargs="+", metavar="PATH", help="import TSV, NumPy or HDF5 files or folders")
+    add(
+        "--features",
+        type=Path,
+        nargs="+",
+        metavar="PATH",
+        help="import TSV, NumPy or HDF5 files or folders, or reuse a DATA folder's",
+    )
     add("--feature-lists", type=Path, nargs="+", metavar="FILE", help="each DenseCap file's list of paths")
 
 
@@ -76,7 +84,10 @@ def run(args: Namespace) -> None:
             chosen.images, importers.index_features(args.features, args.feature_lists or ())
         )
         entries = chosen.keep_found(found, f"features in {args.features[0]}", "--features", args.skip_missing)
-        chosen.note_photos(args.images)
+        origin = importers.prepared_among(args.features)
+        require(not (origin and args.extractor), f"{origin} names its own extractor. Leave out --extractor.")
+        reused = DataFolder(origin).manifest.extractor if origin else None
+        chosen.note_photos(root if reused and not reused.get("imported") else args.images)
     else:
         photos = chosen.keep_those_with_photos(root, args.skip_missing)
     images = (
@@ -88,6 +99,7 @@ def run(args: Namespace) -> None:
 
     if args.features:
         features = importers.imported_features(entries, args.extractor)
+        features = replace(features, identity=reused or features.identity)
     else:
         from osct_plugin.data.extractors import DEFAULT_MODEL, ExtractorOptions, build_extractor
 

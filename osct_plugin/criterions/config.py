@@ -11,7 +11,7 @@ from osct_plugin.options import option
 from osct_plugin.rl.estimators import Weighting
 
 BASELINES: Any = ChoiceEnum(["leave_one_out", "target_greedy", "behaviour_greedy"])
-KEPT_SAMPLES: Any = ChoiceEnum(["all", "best"])
+KEPT_SAMPLES: Any = ChoiceEnum(["all", "extremes", "best"])
 GRADIENTS: Any = ChoiceEnum(["masked", "unmasked"])
 BEHAVIOUR_MODES: Any = ChoiceEnum(["tracking", "frozen"])
 RATIOS: Any = ChoiceEnum(["is", "ris"])
@@ -22,7 +22,10 @@ SCOPES: Any = ChoiceEnum(["token", "sequence"])
 @dataclass
 class SelfCriticalConfig(FairseqDataclass):
     samples: int = option(5, "texts drawn for each image")
-    keep_samples: KEPT_SAMPLES = option("all", "learn from all of an image's samples, or only from its best")
+    keep_samples: KEPT_SAMPLES = option(
+        "all", "learn from all of an image's samples, from its best and worst few, or only from its best"
+    )
+    extremes: int = option(5, "how many --keep-samples extremes keeps; the best get the odd one")
     baseline: BASELINES = option(
         "leave_one_out",
         "what a sample's reward is compared with: the mean of the image's other samples, "
@@ -67,6 +70,7 @@ def check_options(cfg: SelfCriticalConfig) -> None:
         cfg.samples >= 2 or cfg.baseline != "leave_one_out",
         "--baseline leave_one_out needs at least 2 --samples. With one, use --baseline target_greedy.",
     )
+    require(cfg.extremes >= 2, "--extremes must be at least 2. For one, use --keep-samples best.")
     require(0 <= cfg.rl_weight <= 1, "--rl-weight must be from 0 to 1.")
     require(cfg.policy_temperature > 0, "--policy-temperature must be above 0.")
     require(cfg.reward_sigma > 0, "--reward-sigma must be above 0.")

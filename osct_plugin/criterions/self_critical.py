@@ -21,7 +21,7 @@ from osct_plugin.models.base import Captioner, Tensors
 from osct_plugin.models.packing import Packing
 from osct_plugin.rl import diagnostics
 from osct_plugin.rl.behaviour import BehaviourPolicy
-from osct_plugin.rl.estimators import Weighting, leave_one_out_baseline, policy_gradient_loss
+from osct_plugin.rl.estimators import Weighting, extreme_samples, leave_one_out_baseline, policy_gradient_loss
 from osct_plugin.rl.rescoring import log_probabilities, rescore
 from osct_plugin.rl.rollout import Sampler
 from osct_plugin.tasks.captioning import CaptioningTask
@@ -133,13 +133,10 @@ class SelfCritical(FairseqCriterion):
         baseline = (
             leave_one_out_baseline(rewards) if self.cfg.baseline == "leave_one_out" else scores[:, count:]
         )
-        advantage = rewards - baseline
         cut = (tokens != self.task.target_dictionary.eos()).all(dim=2)
         lengths = (tokens != self.padding_idx).sum(dim=2)
         sums = diagnostics.sample_sums(rewards, baseline, lengths, cut, scorer.ends_badly(tokens))
-        if self.cfg.keep_samples == "best":
-            best = rewards.argmax(dim=1, keepdim=True)
-            tokens, advantage = tokens.take_along_dim(best.unsqueeze(2), dim=1), advantage.gather(1, best)
+        tokens, advantage = self.keep(tokens, rewards, baseline)
 
         # Rescore, in one teacher-forced pass for each policy, under the mask of the sampling.
         live = tokens != self.padding_idx
@@ -188,6 +185,19 @@ class SelfCritical(FairseqCriterion):
         length = max(part.size(2) for part in texts)
         padded = [functional.pad(part, (0, length - part.size(2)), value=self.padding_idx) for part in texts]
         return torch.cat(padded, dim=1)
+
+    def keep(self, tokens: Tensor, rewards: Tensor, baseline: Tensor) -> tuple[Tensor, Tensor]:
+        """The samples that are worth rescoring, and their advantages."""
+        cfg, advantage = self.cfg, rewards - baseline
+        if cfg.keep_samples == "all" or (cfg.keep_samples == "extremes" and cfg.samples <= cfg.extremes):
+            return tokens, advantage
+        best_only = cfg.keep_samples == "best"
+        kept = rewards.argmax(dim=1, keepdim=True) if best_only else extreme_samples(rewards, cfg.extremes)
+        rewards, advantage = rewards.gather(1, kept), advantage.gather(1, kept)
+        if cfg.baseline == "leave_one_out" and not best_only:
+            # Centred again, or every text would be pushed up or down with the skew of the rewards.
+            advantage = rewards - leave_one_out_baseline(rewards)
+        return tokens.take_along_dim(kept.unsqueeze(2), dim=1), advantage
 
     def reward(self, tokens: Tensor, scorer: TokenScorer, references: Tensors) -> Tensor:
         words = scorer.words(tokens)

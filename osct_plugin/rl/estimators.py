@@ -19,6 +19,12 @@ def leave_one_out_baseline(rewards: Tensor) -> Tensor:
     return (rewards.sum(dim=1, keepdim=True) - rewards) / (rewards.size(1) - 1)
 
 
+def extreme_samples(rewards: Tensor, count: int) -> Tensor:
+    """The places (images, count) of each image's best and worst samples. The best get the odd one."""
+    ranked = rewards.argsort(dim=1, descending=True, stable=True)
+    return torch.cat([ranked[:, : count - count // 2], ranked[:, -(count // 2) :]], dim=1)
+
+
 @dataclass(frozen=True)
 class Weighting:
     """How samples from the behaviour policy b are weighted to stand for the target policy π."""

@@ -17,6 +17,7 @@ from osct_plugin.data.importers.arrays import index_array
 from osct_plugin.data.importers.bottom_up import index_tsv
 from osct_plugin.data.importers.entry import Entry
 from osct_plugin.data.importers.hdf5 import index_hdf5
+from osct_plugin.data.importers.prepared import index_prepared
 from osct_plugin.errors import UserError, require
 
 _ARRAYS, _HDF5, _TSV = (".npy", ".npz"), (".h5", ".hdf5", ".hdf"), re.compile(r"(.*\.tsv)(\.\d+)?", re.I)
@@ -27,8 +28,17 @@ def is_feature_file(path: Path) -> bool:
     return path.suffix.lower() in _ARRAYS + _HDF5 or _TSV.fullmatch(path.name) is not None
 
 
+def prepared_among(paths: Sequence[Path]) -> Path | None:
+    """The DATA folder, if that is what was named."""
+    origin = next(filter(is_data_folder, paths), None)
+    require(not origin or len(paths) == 1, f"{origin} is a DATA folder, so give it to --features alone.")
+    return origin
+
+
 def index_features(paths: Sequence[Path], paths_lists: Sequence[Path] = ()) -> list[Entry]:
     """Every image in these files and folders. `paths_lists` has DenseCap's list for each HDF5 file."""
+    if origin := prepared_among(paths):
+        return [*index_prepared(origin)]
     files = {file: path for path in paths for file in _files_at(path)}
     hdf5 = [file for file in files if file.suffix.lower() in _HDF5]
     require(

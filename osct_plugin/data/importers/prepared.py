@@ -1,0 +1,28 @@
+"""The features of another DATA folder, so that new captions or options need no second extraction."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import h5py
+
+from osct_plugin.data.features import FeatureFile, Regions
+from osct_plugin.data.folder import FEATURES, DataFolder
+from osct_plugin.data.importers.entry import Entry
+
+
+def index_prepared(path: Path) -> Iterator[Entry]:
+    """The file stays open for as long as its entries are in use."""
+    with DataFolder(path).reading(FEATURES) as place:
+        features, file = FeatureFile(place), h5py.File(place, "r", locking=False)
+    has_boxes = "boxes" in file
+
+    def load(key: str, row: int) -> Regions:
+        if not has_boxes:
+            return Regions(features[key])
+        first, end = features.offsets[row : row + 2]
+        return Regions(features[key], file["boxes"][first:end], tuple(file["sizes"][row]))
+
+    for key, row in features.rows.items():
+        shape = int(features.offsets[row + 1] - features.offsets[row]), features.width
+        yield Entry(key, place, f"{place}, {key}", shape, partial(load, key, row), has_boxes)
