@@ -55,17 +55,20 @@ def test_off_the_cpu_no_step_depends_on_a_value(run):
     assert roll_out(decoder, context, 5, greedy=True).shape == (3, 6, 12)
 
 
-def test_gumbel_max_follows_the_softmax_too():
-    logits = torch.tensor([0.5, 0.3, 0.2, 0]).log().expand(20_000, -1).as_subclass(OffTheCpu)
-    shares = draw_words(logits).bincount(minlength=4) / 20_000
-    assert shares.tolist() == pytest.approx([0.5, 0.3, 0.2, 0], abs=0.012)
+@pytest.mark.parametrize("kind", [torch.Tensor, OffTheCpu])
+def test_draws_follow_the_softmax_over_several_blocks_of_words(kind):
+    chances = torch.zeros(150)
+    chances[[0, 63, 64, 100, 149]] = torch.tensor([0.1, 0.3, 0.05, 0.15, 0.4])
+    shares = draw_words(chances.log().expand(20_000, -1).as_subclass(kind)).bincount() / 20_000
+    assert shares.tolist() == pytest.approx(chances.tolist(), abs=0.012)
+    assert not shares[chances == 0].any()
 
 
 @pytest.mark.parametrize("point", [0.0, 1 - 2**-24])
 def test_a_banned_word_is_not_drawn_at_either_end_of_the_range(monkeypatch, point):
     monkeypatch.setattr(torch, "rand", lambda *shape: torch.full(shape, point))
-    logits = torch.nn.functional.pad(torch.randn(500, 50), (3, 3), value=BANNED_LOGIT)
-    assert set(draw_words(logits).tolist()) <= set(range(3, 53))
+    logits = torch.nn.functional.pad(torch.randn(500, 50), (99, 99), value=BANNED_LOGIT)
+    assert set(draw_words(logits).tolist()) <= set(range(99, 149))
 
 
 def test_the_half_precision_twin_follows_the_weights(run):

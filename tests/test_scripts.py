@@ -22,7 +22,7 @@ for word; do
   case $1/${flag:-} in
     prepare/--out) mkdir -p "$word" && echo "{\\"max_length\\": ${LENGTH:-20}}" >"$word/manifest.json" ;;
     */--results-path) mkdir -p "$word" && sleep 0.01 && touch "$word/generate-test.txt" ;;
-    */--save-dir) echo "{\\"kind\\": \\"valid\\", \\"seconds\\": $seconds, \\"cider\\": 1}" >"$word/history.jsonl" ;;
+    */--save-dir) printf '{"kind": "valid", "seconds": %s, "cider": 1}\\n' $seconds >"$word/history.jsonl" ;;
   esac
   flag=$word
 done

@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from osct_plugin.hardware import has_fast_bfloat16
 from osct_plugin.models.base import CaptionDecoder, Tensors
 from osct_plugin.models.packing import Packing
 from osct_plugin.priors.constraint import Constraint
+
+BLOCK = 64
 
 
 def roll_out(
@@ -79,9 +82,15 @@ def draw_words(logits: Tensor) -> Tensor:
     if not logits.is_cpu:
         # Gumbel-max: the largest of the logits, each with this noise added, is such a draw.
         return (logits - torch.rand_like(logits).clamp_(min=1e-20).log_().neg_().log_()).max(dim=1).indices
-    # Noise for every word would take a CPU six times as long as one number for each row.
-    cumulative = logits.softmax(dim=1).cumsum_(dim=1)
-    points = torch.rand(len(logits), 1).clamp_(max=1 - 1e-6) * cumulative[:, -1:]
+    # On a CPU both noise and a running sum are slow over every word, so a block of words is drawn first.
+    blocks = functional.pad(logits.softmax(dim=1), (0, -logits.size(1) % BLOCK)).unflatten(1, (-1, BLOCK))
+    block = _draw_in_proportion(blocks.sum(dim=2))
+    return block * BLOCK + _draw_in_proportion(blocks[torch.arange(len(block)), block])
+
+
+def _draw_in_proportion(weights: Tensor) -> Tensor:
+    cumulative = weights.cumsum(dim=1)
+    points = torch.rand(len(weights), 1).clamp_(max=1 - 1e-6) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, points, right=True).squeeze(1)
 
 
