@@ -18,10 +18,10 @@ while (($#)); do
   shift
 done
 
-origin=demo profile=demo features=(--extractor patches)
+origin=demo PROFILE=demo features=(--extractor patches)
 if [[ -n $DATASET ]]; then
   [[ -e $DATASET ]] || fail "There is no dataset $DATASET. Check the path, or name none for the demo scenes."
-  origin=$(realpath -- "$DATASET") profile=small features=(--image-size 168)
+  origin=$(realpath -- "$DATASET") PROFILE=small features=(--image-size 168)
 fi
 if [[ -z $RUN ]]; then
   RUN=runs/${origin##*/}
@@ -35,12 +35,12 @@ if [[ -z $DATASET ]]; then
   [[ -e $DATASET/metadata.jsonl ]] || run osct demo-data "$DATASET"
 fi
 [[ -e $DATA/manifest.json ]] || run osct prepare "$DATASET" --out "$DATA" "${features[@]}"
-use_profile $profile
+use_profile
 
 warm_start
 if [[ $RECIPE == paper ]]; then
   behaviour_policy behaviour gru_autoencoder
-  paper_recipe offpolicy behaviour
+  first_paper offpolicy behaviour
 else
   behaviour_policy behaviour gru_captioner
   fine_tune offpolicy "${RL[@]}" --criterion offpolicy_scst --behaviour-path "$RUN/behaviour/checkpoint_best.pt"

@@ -15,9 +15,8 @@ from osct_plugin.data.folder import DataFolder
 
 
 def rows_of(path):
-    header, _, *rows = (
-        [cell.strip() for cell in line.split("|")[1:-1]] for line in path.read_text().splitlines()
-    )
+    lines = path.read_text().split("\n\n")[0].splitlines()
+    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
     return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
 
 
@@ -25,6 +24,7 @@ def test_the_table_has_the_scores_of_the_stages_that_were_trained(animals, tmp_p
     env = {
         "PROFILE": "smoke",
         "METHODS": "offpolicy",
+        "METRICS": "BLEU-4",
         "OUT": str(tmp_path),
         "GPUS": "0",
         "OMP_NUM_THREADS": "1",
@@ -43,14 +43,15 @@ def test_the_table_has_the_scores_of_the_stages_that_were_trained(animals, tmp_p
         tmp_path / "s.json",
     )
     row = rows_of(tmp_path / "headline.md")["offpolicy"]
-    assert row["test CIDEr"] == f"{json.loads((tmp_path / 's.json').read_text())['CIDEr']:.1f}"
+    assert row["CIDEr"] == f"{json.loads((tmp_path / 's.json').read_text())['CIDEr']:.1f}"
     assert row["updates"] == "10" and Image.open(tmp_path / "headline.png").width > 500
 
 
-def test_seeds_are_averaged_and_compared_with_the_first_method(animals, tmp_path, monkeypatch):
+def test_seeds_are_averaged_and_compared_with_the_row_to_beat(animals, tmp_path, monkeypatch):
     right = [image.references[0] for image in DataFolder(animals).images("test")]
     wrong = ["quokka"] * len(right)
     stages = {"xe": wrong, "poor-1": wrong, "poor-2": wrong, "mixed-1": right, "mixed-2": wrong}
+    stages["mixed_again-1"] = right
     for number, (name, texts) in enumerate(stages.items()):
         (tmp_path / name).mkdir()
         (tmp_path / name / "generate-test.txt").write_text(
@@ -59,16 +60,15 @@ def test_seeds_are_averaged_and_compared_with_the_first_method(animals, tmp_path
         for updates, cider in (0, 99), (5, 10 * number), (10, 1):
             record = {"kind": "valid", "updates": updates, "seconds": 6 * updates * number, "cider": cider}
             history.append(tmp_path / name / history.FILE, record)
-    arguments = [animals, tmp_path, "table", "--seeds", 1, 2, "--methods", "poor", "mixed"]
+    arguments = [animals, tmp_path, "table", "xe", "poor", "mixed", "--over", "poor", "--columns", "minutes"]
+    monkeypatch.syspath_prepend(ROOT / "scripts/lib")
     monkeypatch.setattr(sys, "argv", ["summary", *map(str, arguments)])
     runpy.run_path(str(ROOT / "scripts/lib/summary.py"), run_name="__main__")
 
-    best, worst = (
-        trial["test CIDEr"] for trial in json.loads((tmp_path / "table.json").read_text())["mixed"]
-    )
+    best, worst = (trial["CIDEr"] for trial in json.loads((tmp_path / "table.json").read_text())["mixed"])
     row = rows_of(tmp_path / "table.md")["mixed"]
     assert best > 100 and worst == 0
     assert (row["seeds"], row["minutes"], row["valid CIDEr"]) == ("2", "3.5", "35.0 ± 7.1")
-    assert row["test CIDEr"] == f"{best / 2:.1f} ± {best / 2**0.5:.1f}"
+    assert row["CIDEr"] == f"{best / 2:.1f} ± {best / 2**0.5:.1f}"
     gain, low, high = (float(word.strip("()")) for word in row["less poor (95%)"].split() if word != "to")
     assert gain == pytest.approx(best / 2, abs=0.06) and 0 < low < gain < high

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 from fairseq import options
+from fairseq.dataclass.initialize import add_defaults, hydra_init
+from hydra.experimental import compose, initialize_config_dir
 
 from helpers import ROOT
 from osct_plugin.cli.main import build_parser
@@ -32,7 +34,8 @@ done
 @pytest.fixture
 def script(tmp_path):
     checkout = tmp_path / "checkout"
-    shutil.copytree(ROOT / "scripts", checkout / "scripts")
+    for folder in ("scripts", "configs"):
+        shutil.copytree(ROOT / folder, checkout / folder)
     (checkout / "scripts/setup.sh").write_text("#!/bin/sh\n")
     (checkout / ".venv/bin").mkdir(parents=True)
     for name in ("osct", "python", "fairseq-train", "fairseq-hydra-train", "fairseq-generate"):
@@ -67,6 +70,15 @@ def assert_accepted(calls, data):
             assert options.parse_args_and_arch(parser(), arguments).data == data
 
 
+def composed(arguments):
+    """The config as fairseq-hydra-train would have it. A misspelt key or value raises."""
+    hydra_init(name := value(arguments, "--config-name"))
+    with initialize_config_dir(str(ROOT / "configs")):
+        cfg = compose(name, arguments[arguments.index(name) + 1 :], strict=False)
+    add_defaults(cfg)
+    return cfg
+
+
 def test_every_command_is_printed_and_accepted_by_its_parser(script):
     result = script("quickstart.sh", "--out", "my run")
     assert result.trained == [f"my run/{stage}" for stage in ("xe", "behaviour", "offpolicy")]
@@ -75,20 +87,39 @@ def test_every_command_is_printed_and_accepted_by_its_parser(script):
 
 
 @pytest.fixture
-def headline(script, tmp_path):
-    def headline(max_length=20, **env):
+def experiment(script, tmp_path):
+    def experiment(name="headline.sh", max_length=20, **env):
         (tmp_path / "my data").mkdir(exist_ok=True)
         (tmp_path / "my data/manifest.json").write_text(json.dumps({"max_length": max_length}, indent=2))
-        result = script("experiments/headline.sh", "my data", **env)
+        result = script(f"experiments/{name}", "my data", **env)
         result.stages = {Path(value(c, "--save-dir")).name: c for c in result.calls if "--save-dir" in c}
         return result
 
-    return headline
+    return experiment
+
+
+def test_every_experiment_is_accepted_at_the_papers_size_and_trains_a_shared_stage_once(experiment):
+    results = [experiment(path.name, PROFILE="paper") for path in sorted(ROOT.glob("scripts/experiments/*"))]
+    assert len(results) == 10 and not any(result.returncode for result in results)
+    calls = [call for result in results for call in result.calls]
+    assert_accepted(calls, "my data")
+    configs = [composed(call[1:]) for call in calls if call[0] == "fairseq-hydra-train"]
+    stages = {Path(cfg.checkpoint.save_dir).name: cfg for cfg in configs}
+    assert len(stages) == len(configs) and {cfg.task.data for cfg in configs} == {"my data"}
+
+    ablation = stages["ris_alpha0.8_beta0.05-1"]
+    wanted = {"ratio": "ris", "truncation": "none", "rl_weight": 0.8, "kl_weight": 0.05, "samples": 1}
+    assert all(ablation.criterion[name] == setting for name, setting in wanted.items())
+    assert (ablation.model._name, ablation.optimization.max_epoch) == ("meshed_transformer", 8)
+    plain, lstm = stages["ed_sc-1"], stages["ed_lstm-1"]
+    assert (plain.task.prior, plain.criterion.samples, plain.dataset.batch_size) == ("none", 1, 50)
+    assert (lstm.model._name, lstm.task.prior, lstm.dataset.batch_size) == ("show_tell", "neural", 20)
+    assert lstm.checkpoint.finetune_from_model.endswith("/ed/checkpoint_best.pt")
 
 
 @pytest.mark.parametrize(("profile", "length"), [("smoke", 20), ("small", 20), ("small", 90), ("paper", 90)])
-def test_each_profile_is_accepted_and_gives_scst_the_same_time(headline, profile, length):
-    result = headline(length, PROFILE=profile)
+def test_each_profile_is_accepted_and_gives_scst_the_same_time(experiment, profile, length):
+    result = experiment(max_length=length, PROFILE=profile)
     assert result.returncode == 0
     assert_accepted(result.calls, "my data")
     flag = "--max-epoch" if profile == "paper" else "--max-update"
@@ -99,23 +130,29 @@ def test_each_profile_is_accepted_and_gives_scst_the_same_time(headline, profile
         == lengths["offpolicy-1"]
         == lengths["scst_equal_time-1"] / 1.5
     )
-    assert value(result.stages["xe"], "--repetition") == ("ban" if length == 90 else "none")
+    assert value(result.stages["xe"], "--repetition") == (
+        "ban" if (profile, length) == ("small", 90) else "none"
+    )
 
 
-def test_new_seeds_share_the_warm_start_and_the_behaviour_policy(headline):
-    assert [*headline(SEEDS="2", METHODS="offpolicy").stages] == ["xe", "behaviour", "offpolicy-2"]
-    more = headline(SEEDS="2 3", METHODS="control offpolicy")
+def test_new_seeds_share_the_warm_start_and_the_behaviour_policy(experiment):
+    assert [*experiment(SEEDS="2", METHODS="offpolicy").stages] == ["xe", "behaviour", "offpolicy-2"]
+    more = experiment(SEEDS="2 3", METHODS="control offpolicy")
     seeds = {name: value(call, "--seed") for name, call in more.stages.items()}
     assert seeds == {"control-2": "2", "control-3": "3", "offpolicy-3": "3"}
-    assert more.calls[-1][-6:] == ["--seeds", "2", "3", "--methods", "control", "offpolicy"]
 
 
 @pytest.mark.parametrize(
     ("env", "message"),
-    [({"PROFILE": "big"}, "not big"), ({"SEEDS": "one"}, "whole numbers"), ({"METHODS": "ls"}, "has ls")],
+    [
+        ({"PROFILE": "big"}, "not big"),
+        ({"SEEDS": "one"}, "whole numbers"),
+        ({"METHODS": "ls"}, "has ls"),
+        ({"METRICS": "SPICE"}, "has SPICE"),
+    ],
 )
-def test_mistakes_stop_an_experiment_before_any_work(headline, env, message):
-    result = headline(**env)
+def test_mistakes_stop_an_experiment_before_any_work(experiment, env, message):
+    result = experiment(**env)
     assert result.returncode != 0 and result.calls == [] and message in result.stderr
 
 

@@ -14,7 +14,7 @@ from osct_plugin.errors import UserError, require
 logger = logging.getLogger(__name__)
 
 _PRIOR_FLAGS: dict[str, dict[str, Any]] = {
-    "prior": {"choices": ["none", "ngram", "kenlm", "neural"]},
+    "prior": {"metavar": "KIND", "help": "none, ngram, kenlm or neural"},
     "prior_path": {"metavar": "PATH"},
     "prior_order": {"type": int, "metavar": "N"},
     "prior_min_count": {"type": int, "metavar": "N"},

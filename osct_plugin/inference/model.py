@@ -25,7 +25,7 @@ from osct_plugin.errors import UserError, require
 from osct_plugin.tasks.checkpoints import open_alone
 from osct_plugin.tasks.dataset import padded_regions
 from osct_plugin.tasks.generation import DecodingTask
-from osct_plugin.tasks.prior_options import PRIOR_DEFAULTS, RULE_DEFAULTS, Constraints, PriorConfig
+from osct_plugin.tasks.prior_options import Constraints, PriorConfig
 
 Input = str | os.PathLike[str] | Image.Image | np.ndarray
 """A photo or its path; or one image's (regions, width) features, or the path of their file."""
@@ -71,8 +71,6 @@ class CaptionModel:
         import osct_plugin.register  # noqa: F401
 
         checkpoint = open_alone(Path(path))
-        for name, known in (("prior", PRIOR_DEFAULTS), ("repetition", RULE_DEFAULTS)):
-            require(prior.get(name) in (None, *known), f"{name} must be one of {', '.join(known)}.")
         prior = {
             name: os.fspath(value) if isinstance(value, os.PathLike) else value
             for name, value in prior.items()

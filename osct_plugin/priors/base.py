@@ -38,7 +38,7 @@ class Allowed:
 
 
 class Prior:
-    """A subclass writes `allowed` and `content`. As in fairseq, a prefix starts from the end token."""
+    """A subclass writes `allowed`, and maybe `content`. As in fairseq, a prefix starts from the end token."""
 
     capturable = False
     """Whether `allowed` can run in a CUDA graph: it keeps no state and reads no value on the host."""
@@ -56,7 +56,7 @@ class Prior:
 
     def content(self) -> dict[str, Any]:
         """What a checkpoint must hold to rebuild the prior with no other file."""
-        raise NotImplementedError
+        return {}
 
 
 def unwritten(dictionary: Dictionary) -> list[int]:

@@ -251,6 +251,9 @@ class CaptioningTask(DecodingTask):
     def begin_epoch(self, epoch: int, model: Any) -> None:
         """A curve starts at the warm start's score, unless a prior now changes how that is measured."""
         cider = self.start and self.start["validation_cider"]
-        unconstrained = not (self.constraints.evaluation or self._carried)
-        if self._history and epoch == 1 and cider and unconstrained and not self.resumes:
-            self._history.add("valid", {"cider": cider})
+        if self._history and epoch == 1 and cider and not self.resumes:
+            now, before = (
+                prior and prior["settings"] for prior in (self.constraints.to_carry(), self._carried)
+            )
+            if now == before:
+                self._history.add("valid", {"cider": cider})

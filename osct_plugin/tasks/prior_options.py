@@ -1,52 +1,38 @@
 """From the prior flags, and the prior that a checkpoint carries, to the constraint in each place."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any, Optional
 
 from fairseq.data import Dictionary
 from fairseq.dataclass import ChoiceEnum, FairseqDataclass
 
-from osct_plugin.data.captions.record import checked
-from osct_plugin.data.folder import DataFolder
-from osct_plugin.data.text_files import numbered_lines, read_text
-from osct_plugin.data.tokeniser import model_tokens
 from osct_plugin.errors import UserError, require
-from osct_plugin.metrics.language_model import LanguageModel
 from osct_plugin.options import option
-from osct_plugin.priors.base import Prior
 from osct_plugin.priors.constraint import Constraint
-from osct_plugin.priors.kenlm_prior import KenlmPrior
-from osct_plugin.priors.neural import NeuralPrior
-from osct_plugin.priors.ngram import NgramPrior, count_ngrams
 from osct_plugin.priors.repetition import Repetition
-from osct_plugin.tasks.checkpoints import open_language_model
-from osct_plugin.tasks.dataset import encode
+from osct_plugin.tasks.prior_builders import (
+    PRIOR_BUILDERS,
+    PRIOR_DEFAULTS,
+    PriorSource,
+    Settings,
+    TrainingTexts,
+)
 
 logger = logging.getLogger(__name__)
 
 PLACES = ("sampling", "baseline", "evaluation")
-PRIOR_DEFAULTS: dict[str, dict[str, Any]] = {
-    "none": {},
-    "ngram": {"prior_path": None, "prior_order": 4, "prior_min_count": 5},
-    "kenlm": {"prior_path": None, "prior_threshold": 1e-3},
-    "neural": {"prior_path": None, "prior_threshold": 5e-5, "prior_threshold_cap": 0.01},
-}
 RULE_DEFAULTS: dict[str, dict[str, Any]] = {"none": {}, "ban": {}, "penalty": {"repetition_penalty": 2.0}}
-PRIORS: Any = ChoiceEnum([*PRIOR_DEFAULTS])
 RULES: Any = ChoiceEnum([*RULE_DEFAULTS])
-
-Settings = dict[str, Any]
-TrainingTexts = Callable[[], Iterable[Sequence[str]]]
 
 
 @dataclass
 class PriorSettings(FairseqDataclass):
     """A setting that is not given is the checkpoint's, or else the default."""
 
-    prior: Optional[PRIORS] = option(None, "which words may come next (default: the checkpoint's prior)")
+    prior: Optional[str] = option(
+        None, "which words may come next: none, ngram, kenlm or neural (default: the checkpoint's)"
+    )
     prior_path: Optional[str] = option(
         None,
         "a KenLM model, a language model's checkpoint, or for ngram a DATA folder or a file of texts",
@@ -94,7 +80,10 @@ class Constraints:
         made_from = ("prior", "prior_order", "prior_min_count")
         same = all(self._prior_settings.get(name) == inherited.get(name) for name in made_from)
         content = carried["content"] if carried and same and "prior_path" not in given else None
-        prior = _build_prior(self._prior_settings, content, dictionary, training_texts)
+        source = PriorSource(dictionary, self._prior_settings, content, training_texts)
+        for name in source.settings.keys() & {"prior_threshold", "prior_threshold_cap"}:
+            require(0 < source.settings[name] <= 1, f"{_flag(name)} is a probability, above 0 and at most 1.")
+        prior = PRIOR_BUILDERS[source.settings["prior"]](source)
         rules = _build_rules(self._rule_settings)
 
         prior_in, rules_in = (
@@ -127,45 +116,9 @@ def _settle(
 ) -> Settings:
     """The choice and its own settings. Those of another choice are not inherited."""
     kind = ({choice: default} | inherited | given)[choice]
+    require(kind in defaults, f"{_flag(choice)} must be one of {', '.join(defaults)}, not {kind}.")
     known = (inherited if inherited.get(choice) == kind else {}) | given
     return {choice: kind} | {name: known.get(name, value) for name, value in defaults[kind].items()}
-
-
-def _build_prior(
-    settings: Settings, content: dict[str, Any] | None, dictionary: Dictionary, training_texts: TrainingTexts
-) -> Prior | None:
-    kind, path = settings["prior"], settings.get("prior_path")
-    for name in settings.keys() & {"prior_threshold", "prior_threshold_cap"}:
-        require(0 < settings[name] <= 1, f"{_flag(name)} is a probability, above 0 and at most 1.")
-    if kind == "ngram":
-        order, min_count = settings["prior_order"], settings["prior_min_count"]
-        require(order >= 2 and min_count >= 1, "--prior-order starts from 2, and --prior-min-count from 1.")
-        if content is None:
-            texts = _texts_at(Path(path)) if path else training_texts()
-            content = count_ngrams((encode(text, dictionary) for text in texts), dictionary, order, min_count)
-        require(
-            len(content["words"]) > 0,
-            f"No pair of the dictionary's words occurs {min_count} times in {path or 'the training text'}, "
-            "so the ngram prior would allow nothing. Lower --prior-min-count.",
-        )
-        return NgramPrior(dictionary, content, order)
-    if kind == "kenlm":
-        require(
-            bool(path),
-            "--prior kenlm needs --prior-path: an ARPA or binary model. `osct estimate-lm` makes one.",
-        )
-        model = (
-            LanguageModel.from_bytes(content["file"].numpy()) if content else LanguageModel(Path(str(path)))
-        )
-        return KenlmPrior(dictionary, model, settings["prior_threshold"])
-    if kind == "neural":
-        require(
-            bool(path),
-            "--prior neural needs --prior-path: a checkpoint from fairseq-train --task caption_lm.",
-        )
-        content = content or open_language_model(str(path), dictionary)
-        return NeuralPrior(dictionary, content, settings["prior_threshold"], settings["prior_threshold_cap"])
-    return None
 
 
 def _build_rules(settings: Settings) -> tuple[Repetition, ...]:
@@ -173,14 +126,6 @@ def _build_rules(settings: Settings) -> tuple[Repetition, ...]:
         require(0 < settings["repetition_penalty"] <= 20, "--repetition-penalty is above 0 and at most 20.")
         return (Repetition(penalty=settings["repetition_penalty"]),)
     return (Repetition(),) if settings["repetition"] == "ban" else ()
-
-
-def _texts_at(path: Path) -> Iterable[list[str]]:
-    if path.is_dir():
-        texts = [text for image in DataFolder(path).images("train") for text in image.references]
-    else:
-        texts = [checked(line, f"{path}, line {number}") for number, line in numbered_lines(read_text(path))]
-    return filter(None, map(model_tokens, texts))
 
 
 def _places(text: str, flag: str) -> list[str]:

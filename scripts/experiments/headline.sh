@@ -1,19 +1,12 @@
 #!/usr/bin/env bash
-# Usage: [PROFILE=smoke|small|paper] [SEEDS='1 2 3'] [METHODS='control ...'] [OUT=FOLDER] scripts/experiments/headline.sh DATA
-#
 # Compares the recipes, all from one warm start. Run it again to resume, or to add seeds or methods.
-# METHODS are control, paper, scst, offpolicy, ngram and scst_equal_time. The first is the one to beat.
+# METHODS picks among control, paper, scst, offpolicy, ngram and scst_equal_time. The first is the one to beat.
 set -euo pipefail
 source "$(dirname "$0")/../lib/experiment.sh"
 
-# It keeps the warm start's batch size: RL's would show it fewer references than RL learns from.
-control() {
-  fine_tune "$1" "${RL[0]}" "${WARM_START[1]}" "${RL[2]}" --criterion cross_entropy
-}
-
 paper() {
-  SEED=1 behaviour_policy autoencoder gru_autoencoder
-  paper_recipe "$1" autoencoder
+  behaviour_policy autoencoder gru_autoencoder
+  first_paper "$1" autoencoder
 }
 
 scst() {
@@ -21,7 +14,7 @@ scst() {
 }
 
 offpolicy() {
-  SEED=1 behaviour_policy behaviour gru_captioner
+  behaviour_policy behaviour gru_captioner
   fine_tune "$1" "${RL[@]}" --criterion offpolicy_scst --behaviour-path "$RUN/behaviour/checkpoint_best.pt"
 }
 
@@ -31,12 +24,20 @@ ngram() {
 
 # scst again, with a schedule as long as fits in the time that offpolicy's updates took.
 scst_equal_time() {
+  local length
   scst "scst-$SEED"
   offpolicy "offpolicy-$SEED"
-  fine_tune "$1" "$(rl_length_in_time_of "offpolicy-$SEED" "scst-$SEED")" "${RL[@]:1}" --criterion scst
+  length=$(awk -F '"seconds": ' -v size="${RL[0]%e}" -v unit="${RL[0]//[0-9]/}" '
+    FNR == 1 { file++ }
+    /"kind": "valid"/ { seconds[file] = $2 + 0 }
+    END { fits = int(size * seconds[1] / seconds[2] + 0.5); print (fits ? fits : 1) unit }
+  ' <(cat "$RUN/offpolicy-$SEED/history.jsonl") <(cat "$RUN/scst-$SEED/history.jsonl"))
+  fine_tune "$1" "$length" "${RL[@]:1}" --criterion scst
 }
 
-choose_methods control paper scst offpolicy ngram scst_equal_time
-warm_start
-for_each_seed
-summarise headline
+choose METHODS control paper scst offpolicy ngram scst_equal_time
+start_from xe meshed_transformer
+for method in "${METHODS[@]}"; do
+  trial "$method" "$method"
+done
+summarise headline --over "${METHODS[0]}" --columns repeated_trigrams minutes --plot cider

@@ -1,49 +1,64 @@
-# What every experiment starts with: its one argument, DATA, and the settings PROFILE, SEEDS and OUT.
+# What every experiment starts with: its one argument, DATA, and the settings PROFILE, SEEDS, METRICS and OUT.
 
 source "$(dirname "${BASH_SOURCE[0]}")/stages.sh"
 
-[[ ${1:-} != -h && ${1:-} != --help ]] || { usage && exit 0; }
+if [[ ${1:-} == -h || ${1:-} == --help ]]; then
+  echo "Usage: [PROFILE=smoke|small|paper] [SEEDS='1 2 3'] [METRICS='BLEU-4 ...'] [OUT=FOLDER] $0 DATA"
+  echo && usage && exit 0
+fi
 (($# == 1)) || fail "Name one DATA folder. See $0 --help."
 [[ -e $1/manifest.json ]] || fail "$1 is not a DATA folder. Make one with osct prepare."
-DATA=$1 PROFILE=${PROFILE:-small} SEEDS=${SEEDS:-1} origin=$(realpath -- "$1")
+DATA=$1 PROFILE=${PROFILE:-small} SEEDS=${SEEDS:-1} origin=$(realpath -- "$1") ROWS=()
 [[ $PROFILE =~ ^(smoke|small|paper)$ ]] || fail "PROFILE is smoke, small or paper, not $PROFILE."
 SEEDS=${SEEDS//,/ }
 [[ $SEEDS =~ ^\ *((0|[1-9][0-9]{0,8})(\ +|$))+$ ]] || fail "SEEDS is a list of whole numbers, such as SEEDS='1 2 3'."
+
+# choose SETTING WORD...: makes SETTING an array of the words that the user has named in it, or else of them all.
+choose() {
+  local setting=$1 named word
+  shift
+  named=${!setting:-$*}
+  for word in ${named//,/ }; do
+    [[ " $* " == *" $word "* ]] || fail "$setting has $word, but takes any of: $*."
+  done
+  read -ra "$setting" <<<"${named//,/ }"
+}
+
+choose METRICS BLEU-1 BLEU-2 BLEU-3 BLEU-4 METEOR ROUGE-L
 RUN=${OUT:-$origin-$PROFILE}
 open_run "$origin with the $PROFILE profile" OUT
-use_profile "$PROFILE"
 
-# choose_methods METHOD...: sets METHODS to these, or to those of them that the user has named there.
-choose_methods() {
-  local method
-  read -ra METHODS <<<"${METHODS:-$*}"
-  for method in "${METHODS[@]}"; do
-    [[ " $* " == *" $method "* ]] || fail "METHODS has $method, but takes any of: $*."
-  done
+# row STAGE: puts a trained stage in the table.
+row() {
+  generate "$1"
+  ROWS+=("$1")
 }
 
-# A method is a function that trains the stage that it is given, such as scst-1.
-for_each_seed() {
-  local SEED method
+# start_from STAGE ARCH: trains the warm start of the trials that follow, and begins a table with it.
+start_from() {
+  START=$1 TARGET=$2 ROWS=()
+  use_profile
+  warm_start
+  row "$START"
+}
+
+# trial NAME COMMAND ARGUMENT...: a row, for which COMMAND trains a stage NAME-SEED with each seed.
+# Experiments that use the same NAME share its stages.
+trial() {
+  local SEED
   for SEED in $SEEDS; do
-    for method in "${METHODS[@]}"; do
-      "$method" "$method-$SEED"
-      generate "$method-$SEED"
-    done
+    "$2" "$1-$SEED" "${@:3}"
+    generate "$1-$SEED"
   done
+  ROWS+=("$1")
 }
 
-# rl_length_in_time_of FIRST SECOND: how long SECOND, a stage of RL's length, could run in the time that FIRST took.
-rl_length_in_time_of() {
-  awk -F '"seconds": ' -v size="${RL[0]%e}" -v unit="${RL[0]//[0-9]/}" '
-    FNR == 1 { file++ }
-    /"kind": "valid"/ { seconds[file] = $2 + 0 }
-    END { fits = int(size * seconds[1] / seconds[2] + 0.5); print (fits ? fits : 1) unit }
-  ' <(cat "$RUN/$1/history.jsonl") <(cat "$RUN/$2/history.jsonl")
+# More cross-entropy. It keeps the warm start's batch size: RL's would show it fewer references than RL learns from.
+control() {
+  fine_tune "$1" "${RL[0]}" "${WARM_START[1]}" "${RL[2]}" --criterion cross_entropy
 }
 
-# summarise TITLE: prints the table, and writes it and the plot.
+# summarise TITLE OPTION...: prints the table of the rows, and writes it. lib/summary.py has the options.
 summarise() {
-  generate xe
-  run python "$ROOT/scripts/lib/summary.py" "$DATA" "$RUN" "$1" --seeds $SEEDS --methods "${METHODS[@]}"
+  run python "$ROOT/scripts/lib/summary.py" "$DATA" "$RUN" "$1" "${ROWS[@]}" --metrics "${METRICS[@]}" "${@:2}"
 }

@@ -1,18 +1,28 @@
 # Sizes and schedules. A stage is (length, batch size, rate), and its length is in updates or, as 8e, in epochs.
-# The first three profiles are for two CPU cores, and were chosen on the validation splits.
+# All but the paper profile are for two CPU cores. A paper's config keeps its own batch size and rate.
 
-# use_profile NAME: sets SIZE, WARM_START, BEHAVIOUR, RL, DECODING and RL_FLAGS for the folder DATA.
+# Sets SIZE, WARM_START, BEHAVIOUR, RL, LANGUAGE_MODEL and DECODING for PROFILE, DATA and TARGET.
 use_profile() {
-  SIZE=_small DECODING=(--repetition none) RL_FLAGS=(--reward-sigma 6)
-  local kind=captions
+  local kind=captions decay=(--weight-decay 0.1)
+  SIZE=_small LANGUAGE_MODEL=(2e 20 1e-3) DECODING=(--repetition none)
   if (($(sed -n 's/.*"max_length": \([0-9]*\).*/\1/p' "$DATA/manifest.json") > 50)); then
     kind=paragraphs DECODING=(--repetition ban)
   fi
-  case $1/$kind in
-    smoke/*) SIZE=_tiny WARM_START=(20 16 3e-3) BEHAVIOUR=(20 16 4e-3) RL=(10 4 3e-4) ;;
-    demo/*) WARM_START=(1875 32 3e-3) BEHAVIOUR=(750 32 4e-3) RL=(300 12 3e-4) ;;
-    small/captions) WARM_START=(2345 64 3e-3) BEHAVIOUR=(1400 64 4e-3) RL=(1500 20 2e-4) ;;
-    small/paragraphs) WARM_START=(1875 16 3e-3) BEHAVIOUR=(1125 16 4e-3) RL=(300 10 2e-4) ;;
-    paper/*) SIZE='' WARM_START=(40e 20 4e-4) BEHAVIOUR=(40e 20 4e-4) RL=(8e 20 4e-5) ;;
+  case $PROFILE/$kind in
+    smoke/*) SIZE=_tiny WARM_START=(20 16 3e-3) BEHAVIOUR=(20 16 4e-3) RL=(10 4 3e-4) LANGUAGE_MODEL[0]=20 ;;
+    demo/*) WARM_START=(1875 32 3e-3 "${decay[@]}") BEHAVIOUR=(750 32 4e-3) RL=(300 12 3e-4) ;;
+    small/captions) WARM_START=(2345 64 3e-3 "${decay[@]}") BEHAVIOUR=(1400 64 4e-3) RL=(1500 20 2e-4) ;;
+    small/paragraphs) WARM_START=(1875 16 3e-3 "${decay[@]}") BEHAVIOUR=(1125 16 4e-3) RL=(300 10 2e-4) ;;
+    paper/*)
+      SIZE='' WARM_START=(40e 20 4e-4) BEHAVIOUR=(40e 20 4e-4) RL=(8e 20 4e-5) LANGUAGE_MODEL[0]=10e
+      DECODING=(--repetition none)
+      ;;
+  esac
+  case $PROFILE/$TARGET in
+    small/convcap) WARM_START[0]=1400 RL[0]=600 ;;
+    small/show_*) WARM_START[0]=1400 RL[0]=300 ;;
+    paper/convcap) WARM_START=(30e 20 5e-5) RL[0]=5e ;;
+    # The second paper sets no end. With 0e its configs stop when validation has stalled.
+    paper/show_*) WARM_START=(40e 50 5e-5) RL[0]=0e ;;
   esac
 }

@@ -3,6 +3,8 @@
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 PLUGIN=(--user-dir osct_plugin --task captioning)
 SEED=1
+# The architecture that RL trains, and the stage that is its warm start.
+TARGET=meshed_transformer START=xe
 source "$ROOT/scripts/lib/profiles.sh"
 
 fail() {
@@ -61,13 +63,17 @@ stage() {
   echo "$settings" >"$folder/finished"
 }
 
+length_flag() {
+  [[ $1 == *e ]] && echo --max-epoch "${1%e}" || echo --max-update "$1"
+}
+
 # train NAME LENGTH BATCH_SIZE RATE FLAG...
 # Over epochs the rate is fixed, as in the papers. Over updates it rises for a twentieth of them, then falls to 0.
 train() {
-  local name=$1 length=$2 batch_size=$3 rate=$4 schedule=(--max-epoch "${2%e}")
+  local name=$1 length=$2 batch_size=$3 rate=$4 schedule=($(length_flag "$2"))
   shift 4
-  [[ $length == *e ]] || schedule=(
-    --adam-betas 0.9,0.98 --clip-norm 1 --max-update "$length" --validate-interval-updates $((length / 5))
+  [[ $length == *e ]] || schedule+=(
+    --adam-betas 0.9,0.98 --clip-norm 1 --save-interval-updates $((length / 5)) --keep-interval-updates 1
     --lr-scheduler polynomial_decay --warmup-updates $((length / 20)) --total-num-update "$length"
   )
   stage "$name" "$batch_size" fairseq-train "$DATA" "${PLUGIN[@]}" "$@" --seed "$SEED" \
@@ -78,28 +84,39 @@ train() {
 
 # Its checkpoint carries DECODING to all that continues from it.
 warm_start() {
-  train xe "${WARM_START[@]}" --arch "meshed_transformer$SIZE" --criterion cross_entropy --weight-decay 0.1 "${DECODING[@]}"
+  train "$START" "${WARM_START[@]}" --arch "$TARGET$SIZE" --criterion cross_entropy "${DECODING[@]}"
 }
 
 # behaviour_policy NAME ARCH
 behaviour_policy() {
-  train "$1" "${BEHAVIOUR[@]}" --arch "$2$SIZE" --criterion cross_entropy "${DECODING[@]}"
+  SEED=1 train "$1" "${BEHAVIOUR[@]}" --arch "$2$SIZE" --criterion cross_entropy "${DECODING[@]}"
 }
 
 # fine_tune NAME LENGTH BATCH_SIZE RATE FLAG...: continues from the warm start.
 fine_tune() {
-  train "$@" --arch "meshed_transformer$SIZE" --finetune-from-model "$RUN/xe/checkpoint_best.pt"
+  train "$@" --arch "$TARGET$SIZE" --finetune-from-model "$RUN/$START/checkpoint_best.pt"
 }
 
-# paper_recipe NAME BEHAVIOUR: the first paper's config. Only the model's size and the length are the profile's.
-paper_recipe() {
-  local length=optimization.max_update=${RL[0]}
-  [[ ${RL[0]} != *e ]] || length=optimization.max_epoch=${RL[0]%e}
-  stage "$1" 20 fairseq-hydra-train --config-dir "$ROOT/configs" --config-name offpolicy_paper \
-    "task.data='$DATA'" "model._name=meshed_transformer$SIZE" "$length" "common.seed=$SEED" \
-    "checkpoint.finetune_from_model='$RUN/xe/checkpoint_best.pt'" "checkpoint.save_dir='$RUN/$1'" \
-    "criterion.behaviour_path='$RUN/$2/checkpoint_best.pt'" +task.repetition_in=evaluation \
-    "hydra.job_logging.handlers.file.filename='$RUN/$1/hydra.log'" dataset.num_workers=0
+# recipe NAME CONFIG OVERRIDE...: a paper's config, from the warm start. Only its size and length are the profile's.
+recipe() {
+  local name=$1 config=$2 length=("optimization.max_epoch=${RL[0]%e}")
+  shift 2
+  [[ ${RL[0]} == *e ]] || length=(
+    optimization.max_epoch=0 "optimization.max_update=${RL[0]}"
+    "checkpoint.save_interval_updates=$((RL[0] / 5))" checkpoint.keep_interval_updates=1
+  )
+  stage "$name" "$(sed -n 's/.*batch_size: \([0-9]*\).*/\1/p' "$ROOT/configs/$config.yaml")" \
+    fairseq-hydra-train --config-dir "$ROOT/configs" --config-name "$config" \
+    "task.data='$DATA'" "model._name=$TARGET$SIZE" "${length[@]}" "common.seed=$SEED" "$@" \
+    "checkpoint.finetune_from_model='$RUN/$START/checkpoint_best.pt'" "checkpoint.save_dir='$RUN/$name'" \
+    +task.repetition_in=evaluation dataset.batch_size_valid=100 dataset.num_workers=0 \
+    "hydra.job_logging.handlers.file.filename='$RUN/$name/hydra.log'"
+}
+
+# first_paper NAME BEHAVIOUR SETTING...: each SETTING, such as kl_weight=0, changes the criterion.
+first_paper() {
+  local settings=("behaviour_path='$RUN/$2/checkpoint_best.pt'" "${@:3}")
+  recipe "$1" offpolicy_paper "${settings[@]/#/criterion.}"
 }
 
 # generate NAME: decodes the test split greedily with the stage's best checkpoint, unless that is done.

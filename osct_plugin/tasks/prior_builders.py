@@ -1,0 +1,97 @@
+"""The choices of `--prior`: each one's settings, and how it is made from them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fairseq.data import Dictionary
+
+from osct_plugin.data.captions.record import checked
+from osct_plugin.data.folder import DataFolder
+from osct_plugin.data.text_files import numbered_lines, read_text
+from osct_plugin.data.tokeniser import model_tokens
+from osct_plugin.errors import require
+from osct_plugin.metrics.language_model import LanguageModel
+from osct_plugin.priors.base import Prior
+from osct_plugin.priors.kenlm_prior import KenlmPrior
+from osct_plugin.priors.neural import NeuralPrior
+from osct_plugin.priors.ngram import NgramPrior, count_ngrams
+from osct_plugin.tasks.checkpoints import open_language_model
+from osct_plugin.tasks.dataset import encode
+
+Settings = dict[str, Any]
+TrainingTexts = Callable[[], Iterable[Sequence[str]]]
+
+
+@dataclass(frozen=True)
+class PriorSource:
+    dictionary: Dictionary
+    settings: Settings
+    content: dict[str, Any] | None
+    """This prior's `content`, if the checkpoint carries it."""
+    training_texts: TrainingTexts
+
+
+Builder = Callable[[PriorSource], Prior | None]
+PRIOR_BUILDERS: dict[str, Builder] = {}
+PRIOR_DEFAULTS: dict[str, Settings] = {}
+
+
+def register_prior(name: str, **defaults: Any) -> Callable[[Builder], Builder]:
+    """`defaults` names the fields of `PriorSettings` that this prior reads."""
+
+    def register(builder: Builder) -> Builder:
+        PRIOR_BUILDERS[name], PRIOR_DEFAULTS[name] = builder, defaults
+        return builder
+
+    return register
+
+
+register_prior("none")(lambda source: None)
+
+
+@register_prior("ngram", prior_path=None, prior_order=4, prior_min_count=5)
+def _ngram(source: PriorSource) -> Prior:
+    dictionary, content = source.dictionary, source.content
+    path, order, min_count = (source.settings[f"prior_{name}"] for name in ("path", "order", "min_count"))
+    require(order >= 2 and min_count >= 1, "--prior-order starts from 2, and --prior-min-count from 1.")
+    if content is None:
+        texts = _texts_at(Path(path)) if path else source.training_texts()
+        content = count_ngrams((encode(text, dictionary) for text in texts), dictionary, order, min_count)
+    require(
+        len(content["words"]) > 0,
+        f"No pair of the dictionary's words occurs {min_count} times in {path or 'the training text'}, "
+        "so the ngram prior would allow nothing. Lower --prior-min-count.",
+    )
+    return NgramPrior(dictionary, content, order)
+
+
+@register_prior("kenlm", prior_path=None, prior_threshold=1e-3)
+def _kenlm(source: PriorSource) -> Prior:
+    path, content = source.settings["prior_path"], source.content
+    require(
+        bool(path), "--prior kenlm needs --prior-path: an ARPA or binary model. `osct estimate-lm` makes one."
+    )
+    model = LanguageModel.from_bytes(content["file"].numpy()) if content else LanguageModel(Path(path))
+    return KenlmPrior(source.dictionary, model, source.settings["prior_threshold"])
+
+
+@register_prior("neural", prior_path=None, prior_threshold=5e-5, prior_threshold_cap=0.01)
+def _neural(source: PriorSource) -> Prior:
+    path, threshold, cap = (
+        source.settings[f"prior_{name}"] for name in ("path", "threshold", "threshold_cap")
+    )
+    require(
+        bool(path), "--prior neural needs --prior-path: a checkpoint from fairseq-train --task caption_lm."
+    )
+    content = source.content or open_language_model(path, source.dictionary)
+    return NeuralPrior(source.dictionary, content, threshold, cap)
+
+
+def _texts_at(path: Path) -> Iterable[list[str]]:
+    if path.is_dir():
+        texts = [text for image in DataFolder(path).images("train") for text in image.references]
+    else:
+        texts = [checked(line, f"{path}, line {number}") for number, line in numbered_lines(read_text(path))]
+    return filter(None, map(model_tokens, texts))
