@@ -28,6 +28,7 @@ criterion:
   behaviour_path: null
   behaviour_mode: frozen
   samples: 1
+  keep_samples: all
   policy_temperature: 1.0
   baseline: target_greedy
   ratio: ris
@@ -37,6 +38,7 @@ criterion:
   weight_scope: sequence
   rl_weight: 0.5
   kl_weight: 0.05
+  reward_sigma: 6
 
 dataset:
   batch_size: 20

@@ -1,12 +1,13 @@
 import logging
 from dataclasses import fields
 
+import numpy as np
 import pytest
 import torch
 from fairseq import options
 from fairseq.models import MODEL_DATACLASS_REGISTRY
 
-from helpers import batch, build, policy_gradient, save_checkpoint
+from helpers import batch, build, policy_gradient, save_checkpoint, write_data
 from osct_plugin.criterions.config import OffPolicyConfig
 from osct_plugin.errors import UserError
 from osct_plugin.rl.estimators import Weighting
@@ -101,6 +102,14 @@ def test_the_reward_options(animals):
     assert reward_of_a_reference("--reward-sigma", 1) < plain < reward_of_a_reference("--reward-sigma", 50)
     assert reward_of_a_reference("--reward-bleu-weight", 2) == pytest.approx(plain + 2, rel=1e-4)
     assert reward_of_a_reference("--reward-without-end-token") != pytest.approx(plain)
+
+
+@pytest.mark.parametrize(
+    ("limit", "flags", "sigma"), [(26, [], 6), (91, [], 15), (91, ["--reward-sigma", 6], 6)]
+)
+def test_the_length_penalty_widens_with_long_texts(tmp_path, limit, flags, sigma):
+    data = write_data(tmp_path, {"train": [["A cat."]]}, {"train": [np.ones((1, 4))]}, limit)
+    assert build(data, "--criterion", "scst", *flags).criterion.sigma == sigma
 
 
 def test_the_papers_flags_are_tris(animals, off_policy):

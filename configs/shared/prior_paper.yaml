@@ -24,6 +24,7 @@ criterion:
   baseline: target_greedy
   policy_temperature: 1.0
   rl_weight: 1.0
+  reward_sigma: 6
   reward_without_end_token: true
   prior_gradient: unmasked
 

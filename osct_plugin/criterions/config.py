@@ -6,7 +6,6 @@ from typing import Any, Optional
 from fairseq.dataclass import ChoiceEnum, FairseqDataclass
 
 from osct_plugin.errors import require
-from osct_plugin.metrics.ngram_scores import EVALUATION_SIGMA
 from osct_plugin.options import option
 from osct_plugin.rl.estimators import Weighting
 
@@ -21,9 +20,9 @@ SCOPES: Any = ChoiceEnum(["token", "sequence"])
 
 @dataclass
 class SelfCriticalConfig(FairseqDataclass):
-    samples: int = option(5, "texts drawn for each image")
+    samples: int = option(16, "texts drawn for each image")
     keep_samples: KEPT_SAMPLES = option(
-        "all", "learn from all of an image's samples, from its best and worst few, or only from its best"
+        "extremes", "learn from all of an image's samples, from its best and worst few, or only from its best"
     )
     extremes: int = option(5, "how many --keep-samples extremes keeps; the best get the odd one")
     baseline: BASELINES = option(
@@ -40,7 +39,10 @@ class SelfCriticalConfig(FairseqDataclass):
     prior_gradient: GRADIENTS = option(
         "masked", "under a prior, take the gradient through the masked softmax or through the model's own"
     )
-    reward_sigma: float = option(EVALUATION_SIGMA, "sigma: the width of CIDEr-D's length penalty, in words")
+    reward_sigma: Optional[float] = option(
+        None,
+        "sigma: the width of CIDEr-D's length penalty (default: a sixth of the length limit, or at least 6)",
+    )
     reward_bleu_weight: float = option(0.0, "add this much sentence BLEU-4 to the reward")
     reward_without_end_token: bool = option(False, "leave the end token out, which teaches bad endings")
 
@@ -73,7 +75,7 @@ def check_options(cfg: SelfCriticalConfig) -> None:
     require(cfg.extremes >= 2, "--extremes must be at least 2. For one, use --keep-samples best.")
     require(0 <= cfg.rl_weight <= 1, "--rl-weight must be from 0 to 1.")
     require(cfg.policy_temperature > 0, "--policy-temperature must be above 0.")
-    require(cfg.reward_sigma > 0, "--reward-sigma must be above 0.")
+    require(cfg.reward_sigma is None or cfg.reward_sigma > 0, "--reward-sigma must be above 0.")
     require(cfg.reward_bleu_weight >= 0, "--reward-bleu-weight must not be negative.")
 
 

@@ -15,7 +15,7 @@ from torch.nn import functional
 from osct_plugin.criterions.config import SelfCriticalConfig, check_options
 from osct_plugin.data import tokeniser
 from osct_plugin.errors import UserError
-from osct_plugin.metrics.ngram_scores import sentence_bleu
+from osct_plugin.metrics.ngram_scores import EVALUATION_SIGMA, sentence_bleu
 from osct_plugin.metrics.token_scorer import TokenScorer
 from osct_plugin.models.base import Captioner, Tensors
 from osct_plugin.models.packing import Packing
@@ -46,6 +46,8 @@ class SelfCritical(FairseqCriterion):
                 "--baseline behaviour_greedy needs --criterion offpolicy_scst. Use target_greedy."
             )
         self.cfg = cfg
+        # Among long samples, a narrow penalty would rank by the luck of their length.
+        self.sigma = cfg.reward_sigma or max(EVALUATION_SIGMA, task.max_length // 6)
         self.behaviour: BehaviourPolicy | None = None
         self.weighting, self.kl_weight = Weighting(), 0.0
         self.sample_target, self.sample_behaviour = (Sampler(cfg.policy_temperature) for _ in range(2))
@@ -75,7 +77,7 @@ class SelfCritical(FairseqCriterion):
         cider = task.start["validation_cider"] if task.start and not task.resumes else None
         self.monitor = diagnostics.Monitor(cider and cider / 100)
         logger.info(
-            f"reward: CIDEr-D|sigma:{cfg.reward_sigma:g}|df:train|bleu4:{cfg.reward_bleu_weight:g}"
+            f"reward: CIDEr-D|sigma:{self.sigma:g}|df:train|bleu4:{cfg.reward_bleu_weight:g}"
             f"|end-token:{'yes' if task.reward_end_token else 'no'}|tok:{tokeniser.NAME}"
         )
 
@@ -201,7 +203,7 @@ class SelfCritical(FairseqCriterion):
 
     def reward(self, tokens: Tensor, scorer: TokenScorer, references: Tensors) -> Tensor:
         words = scorer.words(tokens)
-        rewards = scorer.corpus.cider(words, references, self.cfg.reward_sigma)
+        rewards = scorer.corpus.cider(words, references, self.sigma)
         if self.cfg.reward_bleu_weight:
             rewards = rewards + self.cfg.reward_bleu_weight * sentence_bleu(words, references)
         return rewards

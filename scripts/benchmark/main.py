@@ -18,15 +18,18 @@ from workloads import WORKLOADS, write_workload
 
 PAPER = (
     "--behaviour-mode frozen --samples 1 --policy-temperature 1 --baseline target_greedy --ratio ris "
-    "--truncation floor --truncate-at 0.95 --weight-scope sequence --rl-weight 0.5 --kl-weight 0.05"
+    "--truncation floor --truncate-at 0.95 --weight-scope sequence --rl-weight 0.5 --kl-weight 0.05 "
+    "--reward-sigma 6"
 )
-# Each method's flags, and its behaviour policy.
+# Each method's flags, and its behaviour policy. Five samples are as many texts as the floor learns from.
 METHODS = {
     "floor": ("--criterion floor", None),
-    "scst": ("--criterion scst", None),
-    "offpolicy_scst": ("--criterion offpolicy_scst", "gru_captioner"),
+    "scst": ("--criterion scst --samples 5", None),
+    "offpolicy_scst": ("--criterion offpolicy_scst --samples 5", "gru_captioner"),
     "paper": (f"--criterion offpolicy_scst {PAPER}", "gru_autoencoder"),
-    "ngram_scst": ("--criterion ngram_scst", None),
+    "ngram_scst": ("--criterion ngram_scst --samples 5", None),
+    "default_scst": ("--criterion scst", None),
+    "default_offpolicy_scst": ("--criterion offpolicy_scst", "gru_captioner"),
 }
 PHASES = (
     "batch",

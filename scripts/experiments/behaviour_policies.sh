@@ -13,4 +13,4 @@ summarise behaviour_policies --note "The auto-encoder reads a reference, so its 
 start_ablation
 untruncated is 0.5 0 attention
 untruncated is 0.5 0
-summarise behaviour_targets --over control --columns weight
+summarise behaviour_targets --over alpha0 --columns weight

@@ -8,5 +8,5 @@ untruncated is 0.5 0
 untruncated is 0.5 0.05
 untruncated ris 0.5 0
 untruncated ris 0.5 0.05
-exact_recipe
-summarise importance_weights --over control --columns weight --plot weight
+tris 0.95
+summarise importance_weights --over alpha0 --columns weight --plot weight

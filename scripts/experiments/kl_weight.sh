@@ -7,4 +7,4 @@ start_ablation
 for beta in 0.2 0.1 0.05; do
   untruncated ris 1 $beta
 done
-summarise kl_weight --over control --columns weight
+summarise kl_weight --over alpha0 --columns weight

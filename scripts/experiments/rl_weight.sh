@@ -7,4 +7,4 @@ start_ablation
 for alpha in 0.2 0.5 0.8 1; do
   untruncated ris $alpha 0.05
 done
-summarise rl_weight --over control --columns weight
+summarise rl_weight --over alpha0 --columns weight

@@ -1,21 +1,21 @@
 # Sizes and schedules. A stage is (length, batch size, rate), and its length is in updates or, as 8e, in epochs.
 # All but the paper profile are for two CPU cores. A paper's config keeps its own batch size and rate.
 
-# Sets SIZE, WARM_START, BEHAVIOUR, RL, LANGUAGE_MODEL and DECODING for PROFILE, DATA and TARGET.
+# Sets them for PROFILE, DATA and TARGET. ABLATION is the length of the first paper's many variants.
 use_profile() {
   local kind=captions decay=(--weight-decay 0.1)
-  SIZE=_small LANGUAGE_MODEL=(2e 20 1e-3) DECODING=(--repetition none)
+  SIZE=_small ABLATION=150 LANGUAGE_MODEL=(2e 20 1e-3) DECODING=(--repetition none)
   if (($(sed -n 's/.*"max_length": \([0-9]*\).*/\1/p' "$DATA/manifest.json") > 50)); then
     kind=paragraphs DECODING=(--repetition ban)
   fi
   case $PROFILE/$kind in
-    smoke/*) SIZE=_tiny WARM_START=(20 16 3e-3) BEHAVIOUR=(20 16 4e-3) RL=(10 4 3e-4) LANGUAGE_MODEL[0]=20 ;;
+    smoke/*) SIZE=_tiny WARM_START=(20 16 3e-3) BEHAVIOUR=(20 16 4e-3) RL=(10 4 3e-4) ABLATION=10 LANGUAGE_MODEL[0]=20 ;;
     demo/*) WARM_START=(1875 32 3e-3 "${decay[@]}") BEHAVIOUR=(750 32 4e-3) RL=(300 12 3e-4) ;;
-    small/captions) WARM_START=(2345 64 3e-3 "${decay[@]}") BEHAVIOUR=(1400 64 4e-3) RL=(1500 20 2e-4) ;;
-    small/paragraphs) WARM_START=(1875 16 3e-3 "${decay[@]}") BEHAVIOUR=(1125 16 4e-3) RL=(300 10 2e-4) ;;
+    small/captions) WARM_START=(2345 64 3e-3 "${decay[@]}") BEHAVIOUR=(1400 64 4e-3) RL=(1500 20 3e-4) ;;
+    small/paragraphs) WARM_START=(1875 16 3e-3 "${decay[@]}") BEHAVIOUR=(1125 16 4e-3) RL=(500 10 2e-4) ;;
     paper/*)
       SIZE='' WARM_START=(40e 20 4e-4) BEHAVIOUR=(40e 20 4e-4) RL=(8e 20 4e-5) LANGUAGE_MODEL[0]=10e
-      DECODING=(--repetition none)
+      ABLATION=8e DECODING=(--repetition none)
       ;;
   esac
   case $PROFILE/$TARGET in

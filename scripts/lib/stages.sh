@@ -2,7 +2,7 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 PLUGIN=(--user-dir osct_plugin --task captioning)
-SEED=1
+SEED=1 VALIDATIONS=5
 # The architecture that RL trains, and the stage that is its warm start.
 TARGET=meshed_transformer START=xe
 source "$ROOT/scripts/lib/profiles.sh"
@@ -73,7 +73,7 @@ train() {
   local name=$1 length=$2 batch_size=$3 rate=$4 schedule=($(length_flag "$2"))
   shift 4
   [[ $length == *e ]] || schedule+=(
-    --adam-betas 0.9,0.98 --clip-norm 1 --save-interval-updates $((length / 5)) --keep-interval-updates 1
+    --adam-betas 0.9,0.98 --clip-norm 1 --save-interval-updates $((length / VALIDATIONS)) --keep-interval-updates 1
     --lr-scheduler polynomial_decay --warmup-updates $((length / 20)) --total-num-update "$length"
   )
   stage "$name" "$batch_size" fairseq-train "$DATA" "${PLUGIN[@]}" "$@" --seed "$SEED" \
@@ -103,7 +103,7 @@ recipe() {
   shift 2
   [[ ${RL[0]} == *e ]] || length=(
     optimization.max_epoch=0 "optimization.max_update=${RL[0]}"
-    "checkpoint.save_interval_updates=$((RL[0] / 5))" checkpoint.keep_interval_updates=1
+    "checkpoint.save_interval_updates=$((RL[0] / VALIDATIONS))" checkpoint.keep_interval_updates=1
   )
   stage "$name" "$(sed -n 's/.*batch_size: \([0-9]*\).*/\1/p' "$ROOT/configs/$config.yaml")" \
     fairseq-hydra-train --config-dir "$ROOT/configs" --config-name "$config" \
