@@ -63,7 +63,7 @@ def test_a_greedy_baseline_is_the_named_policys_text(animals, warm_start, gru, b
     greedy = roll_out(policy.decoder, policy.context(sample["net_input"]), 0, greedy=True)
     rewards = run.criterion.reward(greedy, run.task.dataset("train").scorer, sample["references"])
     assert rewards.sum() > 0
-    torch.testing.assert_close(log["baseline"], 5 * rewards.sum())
+    torch.testing.assert_close(log["baseline"], 16 * rewards.sum())
 
 
 def test_keeping_the_best_learns_from_the_best_sample_alone(animals):

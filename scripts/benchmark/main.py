@@ -23,7 +23,7 @@ PAPER = (
 )
 # Each method's flags, and its behaviour policy. Five samples are as many texts as the floor learns from.
 METHODS = {
-    "floor": ("--criterion floor", None),
+    "floor": ("--criterion floor --samples 5", None),
     "scst": ("--criterion scst --samples 5", None),
     "offpolicy_scst": ("--criterion offpolicy_scst --samples 5", "gru_captioner"),
     "paper": (f"--criterion offpolicy_scst {PAPER}", "gru_autoencoder"),
