@@ -41,5 +41,14 @@ place="$(pwd -P) $python"
 echo "$place" >.venv/place
 # Later versions of pip refuse the metadata of omegaconf 2.0, which fairseq requires.
 .venv/bin/python -m pip install --quiet pip==24.0 >&2
-.venv/bin/python -m pip install --constraint constraints.txt --editable '.[dev]' >&2
+pip() { .venv/bin/python -m pip "$@" --constraint constraints.txt >&2; }
+# fairseq and kenlm take minutes to compile, so they do it side by side, and without debugging symbols.
+export CFLAGS="${CFLAGS:-} -g0" CXXFLAGS="${CXXFLAGS:-} -g0"
+pip wheel --quiet --no-deps --wheel-dir .venv/wheels kenlm &
+trap 'kill $(jobs -p) 2>/dev/null || true' EXIT
+pip install --no-compile fairseq
+wait $!
+pip install --no-compile --find-links .venv/wheels --editable '.[dev]'
+# pip would do this on one core, and for hundreds of unused models. Some packages ship files that are not valid Python.
+.venv/bin/python -m compileall -qq -j0 -x transformers/models .venv/lib osct_plugin >/dev/null 2>&1 || true
 echo "$wanted" >.venv/installed

@@ -17,4 +17,4 @@ fi
 ruff check .
 ruff format --check .
 mypy
-pytest --numprocesses 2 --dist loadfile "$@"
+pytest --numprocesses 2 --dist worksteal "$@"

@@ -11,11 +11,12 @@ import osct_plugin.register  # noqa: F401
 from helpers import HOSTILE, PLUGIN, osct, train, trained, write_animals
 from osct_plugin.cli.main import main
 from osct_plugin.data.spreadsheet import write_csv
-from programs import command
+from programs import command, compose_faster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+compose_faster()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """Runs the environment's programs. fairseq's fork from a process that has spent the seconds to import it."""
 
+import copy
+import gc
 import itertools
 import logging
 import multiprocessing
@@ -11,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from omegaconf.base import Metadata
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["fairseq", "torch._dynamo"])
@@ -40,6 +44,20 @@ def command(program, *arguments, cwd=None, check=True, env=None, fresh=False, be
     return result
 
 
+def compose_faster():
+    """Composing a config is half of a tiny run, and most of that is generic copying and garbage collection."""
+
+    def copy_metadata(metadata, memo):
+        copied = object.__new__(type(metadata))
+        vars(copied).update(
+            vars(metadata), flags=copy.copy(metadata.flags), resolver_cache=metadata.resolver_cache.copy()
+        )
+        return copied
+
+    Metadata.__deepcopy__ = copy_metadata
+    gc.freeze()
+
+
 def die_at(folder, moment, events=("open", "os.rename", "os.remove")):
     """kill -9 just before the given time that a file in `folder` is opened to write, moved or removed."""
     changes = itertools.count(1)
@@ -61,6 +79,7 @@ def _run(argv, cwd, outputs, before):
     for descriptor, path in enumerate(outputs, start=1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
     os.chdir(cwd)
+    compose_faster()
     sys.argv = argv
     sys.modules["torch"].set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)
