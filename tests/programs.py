@@ -45,7 +45,7 @@ def command(program, *arguments, cwd=None, check=True, env=None, fresh=False, be
 
 
 def compose_faster():
-    """Composing a config is half of a tiny run, and most of that is generic copying and garbage collection."""
+    """Composing a config is half of a tiny run, most of it in generic copying and garbage collection."""
 
     def copy_metadata(metadata, memo):
         copied = object.__new__(type(metadata))
