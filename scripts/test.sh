@@ -5,6 +5,10 @@ cd "$(dirname "$0")/.."
 scripts/setup.sh
 export PATH="$PWD/.venv/bin:$PATH"
 
+ruff check .
+ruff format --check .
+mypy &
+
 # The pages are tested in a real browser. Root takes Debian's, and anyone else Playwright's own download.
 if ! command -v chromium >/dev/null; then
   if ((EUID == 0)) && command -v apt-get >/dev/null; then
@@ -14,7 +18,5 @@ if ! command -v chromium >/dev/null; then
   fi
 fi
 
-ruff check .
-ruff format --check .
-mypy
+wait $!
 pytest --numprocesses 2 --dist worksteal "$@"

@@ -1,3 +1,4 @@
+import logging
 import shutil
 from types import SimpleNamespace
 
@@ -17,6 +18,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 compose_faster()
+
+
+@pytest.fixture(autouse=True)
+def full_log():
+    """A command that an earlier test ran in this process may have quietened it."""
+    logging.getLogger("osct_plugin.tasks").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,6 @@
-"""Two CPU ranks, spawned by fairseq as it does for several GPUs. Each records what it drew and ended with.
+"""Two CPU ranks, started as fairseq does for several GPUs. Each records what it drew and ended with.
 
-Usage: ranks.py FOLDER TRAINING_FLAG...
+Usage: ranks.py spawn|fork FOLDER TRAINING_FLAG...
 """
 
 import sys
@@ -43,9 +43,12 @@ def recorded_main(cfg, folder):
 
 if __name__ == "__main__":
     cfg = convert_namespace_to_omegaconf(
-        options.parse_args_and_arch(options.get_training_parser(), sys.argv[2:])
+        options.parse_args_and_arch(options.get_training_parser(), sys.argv[3:])
     )
     cfg.distributed_training.distributed_rank = None
-    torch.multiprocessing.spawn(
-        utils.distributed_main, (recorded_main, cfg, {"folder": Path(sys.argv[1])}), 2
+    torch.multiprocessing.start_processes(
+        utils.distributed_main,
+        (recorded_main, cfg, {"folder": Path(sys.argv[2])}),
+        2,
+        start_method=sys.argv[1],
     )

@@ -20,15 +20,16 @@ TWO_RANKS = [
 ]
 
 
+# A spawned rank must load the plugin itself. A forked one starts sooner.
 @pytest.mark.parametrize(
-    ("criterion", "more"),
+    ("criterion", "more", "started"),
     [
-        ("scst", "--fp16 --fp16-init-scale 4"),
-        ("offpolicy_scst", "--update-freq 2"),
-        ("ngram_scst", "--precision bfloat16"),
+        ("scst", "--fp16 --fp16-init-scale 4", "fork"),
+        ("offpolicy_scst", "--update-freq 2", "spawn"),
+        ("ngram_scst", "--precision bfloat16", "fork"),
     ],
 )
-def test_spawned_ranks_draw_apart_and_end_alike(animals, warm_start, gru, tmp_path, criterion, more):
+def test_ranks_draw_apart_and_end_alike(animals, warm_start, gru, tmp_path, criterion, more, started):
     flags = [
         "--criterion",
         criterion,
@@ -42,7 +43,9 @@ def test_spawned_ranks_draw_apart_and_end_alike(animals, warm_start, gru, tmp_pa
     # 200 images in batches of 30 leave one rank a dummy batch at the end of the epoch.
     flags += ["--batch-size", 30, "--max-epoch", 2, "--save-dir", tmp_path]
     flags += ["--distributed-init-method", f"file://{tmp_path}/meeting"]
-    command("python", ROOT / "tests/ranks.py", tmp_path, animals, *PLUGIN, *TRAINING, *TWO_RANKS, *flags)
+    command(
+        "python", ROOT / "tests/ranks.py", started, tmp_path, animals, *PLUGIN, *TRAINING, *TWO_RANKS, *flags
+    )
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
     assert not torch.equal(first["drawn"], second["drawn"])
     torch.testing.assert_close(first["weights"], second["weights"], atol=0, rtol=0)
