@@ -172,7 +172,7 @@ def test_a_stage_finished_with_other_settings_is_not_passed_off_as_new(script, t
     assert result.returncode != 0 and "runs/demo/offpolicy was trained with other settings" in result.stderr
 
 
-@pytest.mark.parametrize(("gpus", "expected"), [(0, (32, 1, 12, 1)), (3, (16, 2, 4, 3)), (8, (4, 8, 2, 6))])
+@pytest.mark.parametrize(("gpus", "expected"), [(0, (16, 1, 12, 1)), (3, (8, 2, 4, 3)), (8, (2, 8, 2, 6))])
 def test_the_total_batch_size_is_kept_on_any_number_of_gpus(script, gpus, expected):
     xe, _, rl = (call for call in script("quickstart.sh", GPUS=str(gpus)).calls if "--save-dir" in call)
     flags = ("--batch-size", "--distributed-world-size")

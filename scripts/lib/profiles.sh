@@ -10,7 +10,7 @@ use_profile() {
   fi
   case $PROFILE/$kind in
     smoke/*) SIZE=_tiny WARM_START=(20 16 3e-3) BEHAVIOUR=(20 16 4e-3) RL=(10 4 3e-4) ABLATION=10 LANGUAGE_MODEL[0]=20 ;;
-    demo/*) WARM_START=(1875 32 3e-3 "${decay[@]}") BEHAVIOUR=(750 32 4e-3) RL=(300 12 3e-4) ;;
+    demo/*) WARM_START=(1875 16 1e-3 --dropout 0) BEHAVIOUR=(1000 16 4e-3) RL=(200 12 3e-4) ;;
     small/captions) WARM_START=(2345 64 3e-3 "${decay[@]}") BEHAVIOUR=(1400 64 4e-3) RL=(1500 20 3e-4) ;;
     small/paragraphs) WARM_START=(1875 16 3e-3 "${decay[@]}") BEHAVIOUR=(1125 16 4e-3) RL=(500 10 2e-4) ;;
     paper/*)
