@@ -62,6 +62,8 @@ def test_a_rater_votes_by_key_goes_back_and_resumes(study, page, capsys):
 
     with served(path) as server:
         page.goto(server.url)
+        # A browser gives focus some time after the page has loaded, and keys before then are lost.
+        page.locator("input:focus").wait_for()
         page.keyboard.type("Test Script")
         press("Enter")
         press("3")
