@@ -72,3 +72,16 @@ def test_seeds_are_averaged_and_compared_with_the_row_to_beat(animals, tmp_path,
     assert row["CIDEr"] == f"{best / 2:.1f} ± {best / 2**0.5:.1f}"
     gain, low, high = (float(word.strip("()")) for word in row["less poor (95%)"].split() if word != "to")
     assert gain == pytest.approx(best / 2, abs=0.06) and 0 < low < gain < high
+
+
+def test_a_curve_begins_at_the_warm_starts_best_checkpoint(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts/lib")
+    from trials import Trial
+
+    def trial(*rows):
+        names = "updates", "seconds", "cider", "cider_stripped"
+        return Trial("stage", None, {"valid": [dict(zip(names, row, strict=False)) for row in rows]})
+
+    start = trial((10, 1, 50, 48), (20, 2, 60, 57), (30, 3, 55, 54))
+    continued = trial((0, 0, 60), (5, 4, 62, 61)).continuing(start)
+    assert continued == trial((0, 0, 60, 57), (5, 4, 62, 61))

@@ -52,7 +52,7 @@ def main() -> None:
     add("data", type=Path)
     add("run", type=Path)
     add("title")
-    add("rows", nargs="+", help="the first is the warm start, which the plot leaves out")
+    add("rows", nargs="+", help="the first is the warm start, where the plot's curves begin")
     add("--metrics", nargs="+", default=[], help="beside CIDEr and bad endings")
     add("--over", help="the row to beat (default: the first)")
     add("--stripped", action="store_true", help="give each score without the bad endings too")
@@ -70,7 +70,9 @@ def main() -> None:
     figures = {row: [trial.figures for trial in seeds] for row, seeds in trials.items()}
     write_text(stem.with_suffix(".json"), json.dumps(figures, indent=2) + "\n")
     if args.plot:
-        write_plot(args.plot, {row: trials[row] for row in args.rows[1:]}, stem.with_suffix(".png"))
+        start = trials[args.rows[0]][0]
+        curves = {row: [trial.continuing(start) for trial in trials[row]] for row in args.rows[1:]}
+        write_plot(args.plot, curves, stem.with_suffix(".png"))
     print(f"{text}Wrote {stem}.md and .json{', and the plot as .png' if args.plot else ''}")
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -42,6 +42,12 @@ class Trial:
             values = [record[name] for record in updates if name in record]
             figures[name] = middle(values) if values else None
         return figures
+
+    def continuing(self, start: "Trial") -> "Trial":
+        """The record at 0 updates has CIDEr alone. Its other figures are in the warm start's best record."""
+        best = max(start.records["valid"], key=lambda record: record["cider"])
+        filled = [record if record["updates"] else {**best, **record} for record in self.records["valid"]]
+        return replace(self, records={**self.records, "valid": filled})
 
 
 Trials = Mapping[str, Sequence[Trial]]
