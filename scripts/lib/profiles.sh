@@ -4,7 +4,7 @@
 # Sets them for PROFILE, DATA and TARGET. ABLATION is the length of the first paper's many variants.
 use_profile() {
   local kind=captions decay=(--weight-decay 0.1)
-  SIZE=_small ABLATION=150 LANGUAGE_MODEL=(2e 20 1e-3) DECODING=(--repetition none)
+  SIZE=_small ABLATION=100 LANGUAGE_MODEL=(2e 20 1e-3) DECODING=(--repetition none)
   if (($(sed -n 's/.*"max_length": \([0-9]*\).*/\1/p' "$DATA/manifest.json") > 50)); then
     kind=paragraphs DECODING=(--repetition ban)
   fi
@@ -19,8 +19,8 @@ use_profile() {
       ;;
   esac
   case $PROFILE/$TARGET in
-    small/convcap) WARM_START[0]=1400 RL[0]=600 ;;
-    small/show_*) WARM_START[0]=1400 RL[0]=300 ;;
+    small/convcap) WARM_START[0]=1400 RL[0]=400 ;;
+    small/show_*) WARM_START[0]=1400 RL[0]=200 ;;
     paper/convcap) WARM_START=(30e 20 5e-5) RL[0]=5e ;;
     # The second paper sets no end. With 0e its configs stop when validation has stalled.
     paper/show_*) WARM_START=(40e 50 5e-5) RL[0]=0e ;;
