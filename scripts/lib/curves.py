@@ -1,6 +1,7 @@
 """An experiment's plot: each row's mean over its seeds, in a band from their lowest to their highest."""
 
 from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,8 +29,9 @@ PLOTS = {
 def write_plot(name: str, trials: Trials, path: Path) -> None:
     figure = Figure((9, 4), layout="constrained")
     for axes, panel in zip(figure.subplots(1, 2, sharey=True), PLOTS[name], strict=True):
-        for colour, (row, seeds) in zip(COLOURS, trials.items(), strict=False):
-            _draw(axes, panel, seeds, color=colour, label=row)
+        # Dashes let a curve show through another that has the same values.
+        for colour, dashes, (row, seeds) in zip(COLOURS, cycle(("-", "--", ":")), trials.items()):
+            _draw(axes, panel, seeds, colour, dashes, row)
         axes.set(xlabel="updates" if panel.against == "updates" else "minutes of updates", ylabel=panel.label)
         axes.set_yscale("log" if name == "weight" else "linear")
         axes.grid(color="#e6e6e6")
@@ -38,7 +40,7 @@ def write_plot(name: str, trials: Trials, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _draw(axes: Axes, panel: Panel, seeds: Sequence[Trial], color: str, label: str) -> None:
+def _draw(axes: Axes, panel: Panel, seeds: Sequence[Trial], color: str, dashes: str, label: str) -> None:
     unit = 60 if panel.against == "seconds" else 1
     curves = []
     for trial in seeds:
@@ -52,5 +54,5 @@ def _draw(axes: Axes, panel: Panel, seeds: Sequence[Trial], color: str, label: s
     shares = curves[0][0] / max(curves[0][0][-1], 1e-9)
     values = np.array([np.interp(shares * places[-1], places, heights) for places, heights in curves])
     along = shares * np.mean([places[-1] for places, _ in curves])
-    axes.plot(along, values.mean(axis=0), ".-" if len(along) < 20 else "-", color=color, label=label)
+    axes.plot(along, values.mean(axis=0), "." * (len(along) < 20) + dashes, color=color, label=label)
     axes.fill_between(along, values.min(axis=0), values.max(axis=0), color=color, alpha=0.15, lw=0)
