@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from trials import Trial, Trials
 
-from osct_plugin.web.plots import COLOURS
+from osct_plugin.web.plots import COLOURS, DASHES
 
 
 class Panel(NamedTuple):
@@ -30,7 +30,7 @@ def write_plot(name: str, trials: Trials, path: Path) -> None:
     figure = Figure((9, 4), layout="constrained")
     for axes, panel in zip(figure.subplots(1, 2, sharey=True), PLOTS[name], strict=True):
         # Dashes let a curve show through another that has the same values.
-        for colour, dashes, (row, seeds) in zip(COLOURS, cycle(("-", "--", ":")), trials.items()):
+        for colour, dashes, (row, seeds) in zip(COLOURS, cycle(DASHES[:3]), trials.items()):
             _draw(axes, panel, seeds, colour, dashes, row)
         axes.set(xlabel="updates" if panel.against == "updates" else "minutes of updates", ylabel=panel.label)
         axes.set_yscale("log" if name == "weight" else "linear")
@@ -54,5 +54,6 @@ def _draw(axes: Axes, panel: Panel, seeds: Sequence[Trial], color: str, dashes: 
     shares = curves[0][0] / max(curves[0][0][-1], 1e-9)
     values = np.array([np.interp(shares * places[-1], places, heights) for places, heights in curves])
     along = shares * np.mean([places[-1] for places, _ in curves])
-    axes.plot(along, values.mean(axis=0), "." * (len(along) < 20) + dashes, color=color, label=label)
+    marker = "." if len(along) < 20 else None
+    axes.plot(along, values.mean(axis=0), color=color, linestyle=dashes, marker=marker, label=label)
     axes.fill_between(along, values.min(axis=0), values.max(axis=0), color=color, alpha=0.15, lw=0)
