@@ -3,21 +3,22 @@
 This module loads no torch, so that the `osct` command starts at once. `register` is what fairseq loads.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from osct_plugin.errors import UserError
 
 if TYPE_CHECKING:
+    from osct_plugin.api import prepare, score, train
     from osct_plugin.inference.model import CaptionModel
 
-__version__ = "0.1.0"
-__all__ = ["CaptionModel", "UserError"]
+__version__ = "0.2.0"
+__all__ = ["CaptionModel", "UserError", "prepare", "score", "train"]
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name != "CaptionModel":
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from osct_plugin.inference.model import CaptionModel
-
-        return CaptionModel
+        module = "inference.model" if name == "CaptionModel" else "api"
+        return getattr(import_module(f"{__name__}.{module}"), name)

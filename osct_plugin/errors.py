@@ -3,7 +3,9 @@
 import errno
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from traceback import format_exception, walk_tb
 from types import TracebackType
 
@@ -23,6 +25,17 @@ def some_of(names: Sequence[object], shown: int = 5) -> str:
     return listed if len(names) <= shown else f"{listed} and {len(names) - shown:,} more"
 
 
+@contextmanager
+def file_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(f"{error}. Check the path, its permissions and the free space.") from error
+
+
+@cache
 def report_user_errors() -> None:
     """Make an uncaught `UserError` print its message alone, even if fairseq has wrapped it in another."""
     print_traceback = sys.excepthook

@@ -4,7 +4,6 @@ import warnings
 
 from osct_plugin.compat.speed import use_huge_pages
 from osct_plugin.criterions import language_prior, off_policy, self_critical
-from osct_plugin.errors import report_user_errors
 from osct_plugin.models import (
     convcap,
     gru_autoencoder,
@@ -29,7 +28,6 @@ __all__ = [
     "show_tell",
 ]
 
-report_user_errors()
 use_huge_pages()
 # fairseq always asks its loader to pin memory, and torch remarks on that in every epoch on a CPU.
 warnings.filterwarnings("ignore", "'pin_memory' argument is set as true")

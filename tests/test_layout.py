@@ -3,8 +3,21 @@ import re
 from helpers import ROOT
 from programs import command
 
-LAYERS = ["__init__", "cli", "web", "inference", "register", "criterions", "tasks", "rl", "models", "priors"]
-LAYERS += ["metrics", "data", "compat", "hardware", "options", "errors"]
+LAYERS = [
+    "__init__",
+    "api",
+    "cli",
+    "pipeline",
+    "web",
+    "inference",
+    "register",
+    "criterions",
+    "tasks",
+    "rl",
+    "models",
+    "priors",
+]
+LAYERS += ["metrics", "data", "compat", "hardware", "progress", "options", "errors"]
 
 
 def test_imports_point_downwards():

@@ -14,15 +14,18 @@ from hydra.experimental import compose, initialize_config_dir
 
 from helpers import ROOT
 from osct_plugin.cli.main import build_parser
+from osct_plugin.data.text_files import write_text
+from osct_plugin.pipeline.plan import DataSize, Machine, Wishes, make_plan
+from osct_plugin.pipeline.run_folder import Record, RunFolder
 
 # It leaves the files that the scripts read. An off-policy stage takes 30 seconds, and any other 20.
 RECORDER = """#!/bin/bash
+[[ $1 != */lib/sizes.py && $1 != */lib/reuse.py ]] || exec "$REAL_PYTHON" "$@"
 printf '%s\\t' "${0##*/}" "$@" >>"$CALLS" && echo >>"$CALLS"
 [[ $* != *"${FAIL_ON:-never}"* ]] || exit 1
 [[ $* == *offpolicy_scst* ]] && seconds=30 || seconds=20
 for word; do
   case $1/${flag:-} in
-    prepare/--out) mkdir -p "$word" && echo "{\\"max_length\\": ${LENGTH:-20}}" >"$word/manifest.json" ;;
     */--results-path) mkdir -p "$word" && sleep 0.01 && touch "$word/generate-test.txt" ;;
     */--save-dir) printf '{"kind": "valid", "seconds": %s, "cider": 1}\\n' $seconds >"$word/history.jsonl" ;;
   esac
@@ -45,7 +48,7 @@ def script(tmp_path):
     def script(name, *arguments, **env):
         calls = tmp_path / "calls"
         calls.write_text("")
-        env = {**os.environ, "CALLS": str(calls), "GPUS": "0", **env}
+        env = {**os.environ, "CALLS": str(calls), "GPUS": "0", "REAL_PYTHON": sys.executable, **env}
         command = [checkout / "scripts" / name, *arguments]
         result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         result.calls = [line.split("\t")[:-1] for line in calls.read_text().splitlines()]
@@ -79,11 +82,15 @@ def composed(arguments):
     return cfg
 
 
-def test_every_command_is_printed_and_accepted_by_its_parser(script):
-    result = script("quickstart.sh", "--out", "my run")
-    assert result.trained == [f"my run/{stage}" for stage in ("xe", "behaviour", "offpolicy")]
-    assert result.stderr.count("\n$ ") == len(result.calls)
-    assert_accepted(result.calls, "my run/data")
+def test_the_quickstart_is_osct_train_from_scratch(script, tmp_path):
+    demo = script("quickstart.sh", "--out", "my run")
+    assert [call[1:3] for call in demo.calls] == [["demo-data", "my run/scenes"], ["train", "my run/scenes"]]
+    assert demo.stderr.count("\n$ ") == 2
+    (tmp_path / "photos").mkdir()
+    (own,) = script("quickstart.sh", "photos/", "--recipe", "paper").calls
+    args = build_parser().parse_args(own[1:])
+    assert (str(args.out), args.recipe, args.model) == ("runs/photos-paper", "paper", "meshed_transformer")
+    assert_accepted(demo.calls, None)
 
 
 @pytest.fixture
@@ -156,35 +163,42 @@ def test_mistakes_stop_an_experiment_before_any_work(experiment, env, message):
     assert result.returncode != 0 and result.calls == [] and message in result.stderr
 
 
-def test_a_failed_stage_stops_the_run_and_is_where_it_resumes(script):
-    failed = script("quickstart.sh", FAIL_ON="gru_captioner")
-    assert failed.returncode != 0 and failed.trained == ["runs/demo/xe", "runs/demo/behaviour"]
-    assert script("quickstart.sh").trained == ["runs/demo/behaviour", "runs/demo/offpolicy"]
-    assert script("quickstart.sh").trained == []
+def test_a_failed_stage_stops_an_experiment_and_is_where_it_resumes(experiment):
+    failed = experiment(METHODS="offpolicy", FAIL_ON="gru_captioner")
+    assert failed.returncode != 0 and [*failed.stages] == ["xe", "behaviour"]
+    assert [*experiment(METHODS="offpolicy").stages] == ["behaviour", "offpolicy-1"]
+    assert experiment(METHODS="offpolicy").stages == {}
 
 
-def test_a_stage_finished_with_other_settings_is_not_passed_off_as_new(script, tmp_path):
-    script("quickstart.sh")
-    assert script("quickstart.sh", "--out", tmp_path / "runs/demo").returncode == 0
-    stages = tmp_path / "checkout/scripts/lib/profiles.sh"
-    stages.write_text(stages.read_text().replace(" RL=(", " RL=(1"))
-    result = script("quickstart.sh")
-    assert result.returncode != 0 and "runs/demo/offpolicy was trained with other settings" in result.stderr
+def test_a_stage_finished_with_other_settings_is_not_passed_off_as_new(experiment):
+    experiment(METHODS="scst")
+    result = experiment(METHODS="scst", max_length=90)
+    assert result.returncode != 0 and "xe was trained with other settings" in result.stderr
 
 
-@pytest.mark.parametrize(("gpus", "expected"), [(0, (16, 1, 12, 1)), (3, (8, 2, 4, 3)), (8, (2, 8, 2, 6))])
-def test_the_total_batch_size_is_kept_on_any_number_of_gpus(script, gpus, expected):
-    xe, _, rl = (call for call in script("quickstart.sh", GPUS=str(gpus)).calls if "--save-dir" in call)
+@pytest.mark.parametrize(("gpus", "expected"), [(0, (64, 1, 20, 1)), (3, (32, 2, 10, 2)), (8, (8, 8, 4, 5))])
+def test_the_total_batch_size_is_kept_on_any_number_of_gpus(experiment, gpus, expected):
+    calls = experiment(METHODS="scst", GPUS=str(gpus)).stages.values()
     flags = ("--batch-size", "--distributed-world-size")
-    assert tuple(int(value(call, flag)) for call in (xe, rl) for flag in flags) == expected
-    assert script("quickstart.sh", GPUS="2").returncode == 0
+    assert tuple(int(value(call, flag)) for call in calls for flag in flags) == expected
 
 
-def test_the_papers_recipe_uses_its_config_and_its_own_folder(script):
-    calls = [" ".join(call) for call in script("quickstart.sh", "--recipe", "paper", "--out", "r").calls]
-    assert "--arch gru_autoencoder_small" in calls[3] and "--config-name offpolicy_paper" in calls[4]
-    mixed = script("quickstart.sh", "--out", "r")
-    assert mixed.calls == [] and "r holds a run of demo with the paper recipe" in mixed.stderr
+def test_an_experiment_on_a_runs_data_reuses_its_stages_and_their_sizes(script, tmp_path):
+    run = RunFolder(tmp_path / "run")
+    plan = make_plan(DataSize(500, 2500, 12, 20), Machine(2), Wishes(model="meshed_transformer_tiny"))
+    run.begin(Record("digest", {}, {}, plan))
+    write_text(run.data / "manifest.json", '{"max_length": 20}')
+    write_text(run.path / "results.json", "{}")
+    for stage in plan.stages:
+        write_text(run.path / stage.name / "checkpoint_best.pt", stage.name)
+        write_text(run.path / stage.name / "history.jsonl", '{"kind": "valid", "updates": 77, "cider": 1}')
+
+    result = script("experiments/headline.sh", "run/data", METHODS="scst offpolicy")
+    assert result.returncode == 0 and result.trained == ["run/experiments/scst-1"]
+    (call,) = (call for call in result.calls if "--save-dir" in call)
+    sizes = [value(call, flag) for flag in ("--arch", "--max-update", "--batch-size")]
+    assert sizes == ["meshed_transformer_tiny", "77", str(plan.stages[-1].batch_size)]
+    assert (run.path / "experiments/offpolicy-1/checkpoint_best.pt").read_text() == "offpolicy"
 
 
 @pytest.mark.parametrize(
@@ -193,7 +207,6 @@ def test_the_papers_recipe_uses_its_config_and_its_own_folder(script):
         (["phots"], "no dataset phots"),
         (["--recipe", "papr"], "default or paper"),
         (["--out"], "needs a folder"),
-        (["--out", "a:b"], "cannot use a path"),
     ],
 )
 def test_mistakes_stop_the_script_before_any_work(script, arguments, message):

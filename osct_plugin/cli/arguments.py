@@ -1,9 +1,14 @@
 """Arguments that the subcommands share."""
 
 from argparse import ArgumentTypeError, Namespace, _ActionsContainer
+from contextlib import suppress
+from dataclasses import fields
+from typing import TypeVar
 
 from osct_plugin.data.captions import Columns
 from osct_plugin.metrics.names import ALL_METRICS, BLEU
+
+Options = TypeVar("Options")
 
 
 def positive(text: str) -> int:
@@ -16,6 +21,18 @@ def whole(text: str) -> int:
     if not text.isdecimal():
         raise ArgumentTypeError(f"expected a whole number from 0, not {text!r}")
     return int(text)
+
+
+def above_zero(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < 1e6:
+            return float(text)
+    raise ArgumentTypeError(f"expected a number above 0 and below a million, not {text!r}")
+
+
+def options_from(args: Namespace, options: type[Options]) -> Options:
+    """A dataclass whose fields are named as the flags are."""
+    return options(**{field.name: getattr(args, field.name) for field in fields(options)})  # type: ignore[arg-type]
 
 
 def metric_names(text: str) -> list[str]:

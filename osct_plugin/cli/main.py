@@ -8,16 +8,14 @@ import sys
 from collections.abc import Sequence
 
 from osct_plugin import __version__
-from osct_plugin.cli import caption, demo_data, estimate_lm, export, prepare, rate, report, score
-from osct_plugin.errors import UserError, report_user_errors
+from osct_plugin.cli import caption, demo_data, estimate_lm, export, prepare, rate, report, score, train
+from osct_plugin.errors import file_errors_explained, report_user_errors
 
-COMMANDS = (demo_data, prepare, score, caption, report, rate, export, estimate_lm)
+COMMANDS = (train, caption, prepare, score, report, rate, export, estimate_lm, demo_data)
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "osct", description="Prepare data for captioners, then score and use them."
-    )
+    parser = argparse.ArgumentParser("osct", description="Train image captioners, then score and use them.")
     parser.add_argument("--version", action="version", version=f"osct {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in COMMANDS:
@@ -36,11 +34,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
     try:
-        args.run(args)
+        with file_errors_explained():
+            args.run(args)
     except BrokenPipeError:
         # Whatever read the output, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         sys.exit(130)
-    except OSError as error:
-        raise UserError(f"{error}. Check the path, its permissions and the free space.") from error

@@ -7,6 +7,8 @@ from osct_plugin.cli.arguments import metric_names, positive, whole
 from osct_plugin.data.captions import SPLITS
 from osct_plugin.data.text_files import write_text
 from osct_plugin.errors import require
+from osct_plugin.metrics.names import QUICK_METRICS
+from osct_plugin.web import GALLERY
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=Path,
         nargs="+",
         metavar="RUN",
-        help="a --save-dir, or a folder of them such as a quickstart's",
+        help="a --save-dir, or a folder of them such as osct train's",
     )
     add("--out", type=Path, required=True, metavar="FILE.html", help="the file to write")
     add("--split", choices=SPLITS, default="test", help="reads generate-SPLIT.txt (default: %(default)s)")
@@ -24,20 +26,21 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--metrics",
         type=metric_names,
-        default="BLEU-1,BLEU-4,ROUGE-L,CIDEr,bad_endings,novelty,repeated_trigrams",
+        default=",".join(QUICK_METRICS),
         metavar="M,M",
         help="as in osct score (default: %(default)s)",
     )
-    add("--gallery", type=positive, default=20, metavar="N", help="images to show (default: %(default)s)")
+    add(
+        "--gallery", type=positive, default=GALLERY, metavar="N", help="images to show (default: %(default)s)"
+    )
     add("--seed", type=whole, default=1, help="for the gallery and the bootstrap (default: %(default)s)")
 
 
 def run(args: Namespace) -> None:
-    from osct_plugin.web.report import render_report
-    from osct_plugin.web.runs import find_comparisons, find_stages
+    from osct_plugin.web.report import build_report, render_report
+    from osct_plugin.web.runs import find_stages
 
     require(args.out.suffix.lower() in (".html", ".htm"), f"--out {args.out} must end in .html.")
-    stages = find_stages(args.runs)
-    comparisons = find_comparisons(stages, args.split, args.data)
-    write_text(args.out, render_report(stages, comparisons, args.metrics, args.gallery, args.seed))
+    report = build_report(find_stages(args.runs), args.split, args.data, args.metrics, args.seed)
+    write_text(args.out, render_report(report, args.metrics, args.gallery, args.seed))
     print(f"Wrote {args.out}")

@@ -1,5 +1,7 @@
 """Every patch that fairseq 0.12.2 and hydra 1.0 need on today's stack. `osct_hook` applies them."""
 
+import importlib
+import logging
 from functools import cache
 
 from osct_plugin.compat import patches
@@ -20,3 +22,14 @@ def after_fairseq_import() -> None:
     patches.restore_numpy_long()
     patches.copy_checkpoints_atomically()
     patches.explain_failed_saves()
+
+
+def import_fairseq_quietly() -> None:
+    """Importing fairseq configures the root logger, which belongs to the program that uses osct."""
+    # `logging.basicConfig` does nothing while the root logger has a handler.
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        importlib.import_module("fairseq")
+    finally:
+        logging.root.removeHandler(placeholder)

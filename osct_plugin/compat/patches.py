@@ -11,7 +11,7 @@ from importlib.machinery import FileFinder
 from pathlib import Path
 from typing import Any
 
-from osct_plugin.errors import UserError
+from osct_plugin.errors import UserError, report_user_errors
 
 
 def hash_config_dataclasses() -> None:
@@ -52,6 +52,7 @@ def import_plugin_by_name() -> None:
     def import_user_module(args: Any) -> None:
         if Path(getattr(args, "user_dir", None) or "").name == "osct_plugin":
             importlib.import_module("osct_plugin.register")
+            report_user_errors()
         else:
             # The original keeps this on whichever function bears its name.
             vars(import_user_module).setdefault("memo", set())

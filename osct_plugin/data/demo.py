@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import Image, ImageDraw
-from tqdm import tqdm
 
 from osct_plugin.errors import UserError
+from osct_plugin.progress import tracked
 
 CELL = 32
 DESCRIPTIONS = 5
@@ -50,7 +50,7 @@ def write_demo(out: Path, scenes: int, seed: int) -> None:
     (out / "images").mkdir(exist_ok=True)
     generator = random.Random(seed)
     lines = []
-    for number in tqdm(range(scenes), desc="Drawing scenes", unit="scene", mininterval=2):
+    for number in tracked(range(scenes), "Drawing scenes", scenes):
         background = generator.choice(list(BACKGROUNDS))
         things = [
             Thing(generator.choice(SHAPES), generator.choice([*COLOURS]), generator.choice([*RADII]), place)

@@ -20,6 +20,7 @@ from osct_plugin.data.features import FeatureSource, Regions, check_shape
 from osct_plugin.data.images import load_photo, pixels_of
 from osct_plugin.data.vision_models import load_vision_model
 from osct_plugin.errors import UserError, require
+from osct_plugin.hardware import has_fast_bfloat16
 
 DEFAULT_MODEL = "facebook/dinov2-small"
 BATCH_SIZE = 16
@@ -35,6 +36,7 @@ class ExtractorOptions:
     grid: int | None = None
     pooling: str | None = None
     regions: int | None = None
+    precision: str | None = None
 
     @classmethod
     def recorded_in(cls, identity: dict[str, Any]) -> "ExtractorOptions":
@@ -124,18 +126,23 @@ class Patches(Extractor):
 class Network(Extractor):
     def __init__(self, options: ExtractorOptions, model: Any, processor: Any) -> None:
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
-        self._model = model.to(self._device)
+        halved = options.precision == "auto" and has_fast_bfloat16(torch.device(self._device))
+        self._dtype = torch.bfloat16 if halved else torch.float32
+        self._model = model.to(self._device, self._dtype)
         own = getattr(processor, "crop_size", None) or processor.size
         mean, std = list(processor.image_mean), list(processor.image_std)
         self._mean, self._std = torch.tensor([mean, std], device=self._device)[..., None, None]
         size = options.image_size or own.get("height") or own.get("shortest_edge")
         self.identity = {"name": options.name, "image_size": size, "mean": mean, "std": std}
+        if options.precision == "auto":
+            self.identity["precision"] = "auto"
 
     def _run(self, pixels: Tensor) -> Any:
         resizable = "interpolate_pos_encoding" in inspect.signature(self._model.forward).parameters
         options = {"interpolate_pos_encoding": True} if resizable else {}
         try:
-            return self._model(pixel_values=(pixels.to(self._device) - self._mean) / self._std, **options)
+            normalised = (pixels.to(self._device) - self._mean) / self._std
+            return self._model(pixel_values=normalised.to(self._dtype), **options)
         except (RuntimeError, ValueError, TypeError) as error:
             raise UserError(
                 f"{self.identity['name']} fails on photos of {pixels.size(3)} x {pixels.size(2)} pixels: "
@@ -154,7 +161,7 @@ class Grid(Network):
         )
 
     def __call__(self, pixels: Tensor) -> tuple[Tensor, None]:
-        states = self._run(pixels).last_hidden_state
+        states = self._run(pixels).last_hidden_state.float()
         if states.dim() == 4:
             return self._pool(states), None
         rows = columns = math.isqrt(states.size(1))
@@ -193,6 +200,6 @@ class Detector(Network):
         # DETR's last class is "no object". Its successors have a sigmoid for each class instead.
         scores = found.logits.softmax(dim=2)[..., :labels] if found.logits.size(2) > labels else found.logits
         surest = scores.amax(dim=2).topk(self.identity["regions"]).indices.unsqueeze(2)
-        centre, extent = found.pred_boxes.take_along_dim(surest, dim=1).chunk(2, dim=2)
+        centre, extent = found.pred_boxes.float().take_along_dim(surest, dim=1).chunk(2, dim=2)
         boxes = torch.cat([centre - extent / 2, centre + extent / 2], dim=2).clamp(0, 1)
-        return found.last_hidden_state.take_along_dim(surest, dim=1), boxes
+        return found.last_hidden_state.float().take_along_dim(surest, dim=1), boxes

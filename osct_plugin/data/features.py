@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from tqdm import tqdm
 
 from osct_plugin.data import limits
 from osct_plugin.data.text_files import replacing
 from osct_plugin.errors import UserError, require
+from osct_plugin.progress import tracked
 
 STORED_TYPE = np.dtype("<f2")
 SECONDS_BETWEEN_SAVES = 2.0
@@ -98,7 +98,7 @@ def write_features(path: Path, ids: Sequence[str], source: FeatureSource, progre
             file.write(values.tobytes())
 
         last_save = time.monotonic()
-        images = tqdm(source.read_from(done), "Features", len(ids), initial=done, unit="image", mininterval=2)
+        images = tracked(source.read_from(done), "Features", len(ids), done)
         for row, regions in enumerate(images, start=done):
             put("features", offsets[row], as_stored(regions.features, ids[row]))
             if source.has_boxes:

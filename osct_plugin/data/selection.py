@@ -13,6 +13,7 @@ from osct_plugin.data.captions.record import RESTVAL, SPLIT_NAMES, checked
 from osct_plugin.data.image_names import find_images
 from osct_plugin.data.tokeniser import has_words
 from osct_plugin.errors import UserError, require, some_of
+from osct_plugin.progress import tracked
 
 logger = logging.getLogger(__name__)
 
@@ -77,18 +78,20 @@ class Selection:
         self._check_splits()
         return [one for one in found if one is not None]
 
-    def keep_those_with_photos(self, root: Path, skip: bool) -> list[Path]:
-        """Give each image the absolute path of its photo. All are decoded now, to find any broken one."""
-        from tqdm import tqdm
-
+    def find_photos(self, root: Path, skip: bool) -> None:
+        """Give each image the absolute path of its photo."""
         paths = self.keep_found(self._photos_in(root), f"photo under {root}", "--images", skip)
+        self.images = [replace(image, file=str(path)) for image, path in zip(self.images, paths, strict=True)]
+
+    def keep_readable_photos(self, skip: bool) -> list[Path]:
+        """Decode every photo, so that a broken one shows before the long work."""
+        paths = [Path(str(image.file)) for image in self.images]
         with ThreadPoolExecutor() as pool:
-            faults = [*tqdm(pool.map(_fault_of, paths), "Checking photos", len(paths), unit="image", delay=2)]
+            faults = [*tracked(pool.map(_fault_of, paths), "Checking photos", len(paths))]
         if (broken := [*filter(None, faults)]) and not skip:
             others = [path for path, fault in zip(paths, faults, strict=True) if fault][1:]
             more = f" Also unreadable: {some_of(others)}." if others else ""
             raise UserError(f"{broken[0]}{more} --skip-missing leaves out unreadable photos.")
-        self.images = [replace(image, file=str(path)) for image, path in zip(self.images, paths, strict=True)]
         self._keep([fault is None for fault in faults], "with an unreadable photo")
         self._check_splits()
         self._refuse_shared([str(Path(str(image.file)).resolve()) for image in self.images])

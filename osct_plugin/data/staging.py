@@ -19,17 +19,16 @@ def current(folder: Path, name: str) -> Path:
     return folder / _WHOLE / name if (folder / _WHOLE / name).exists() else folder / name
 
 
+def is_free_or_data(path: Path) -> bool:
+    """Whether a DATA folder may be written here without replacing anything else."""
+    if not path.is_dir():
+        return not path.exists()
+    names = {entry.name for entry in path.iterdir() if entry.name[0] != "." or entry.name == _WHOLE}
+    return not names or _WHOLE in names or {MANIFEST, "features.h5"} <= names
+
+
 def check_destination(out: Path) -> None:
-    names = (
-        {path.name for path in out.iterdir() if path.name[0] != "." or path.name == _WHOLE}
-        if out.is_dir()
-        else {}
-    )
-    ours = _WHOLE in names or {MANIFEST, "features.h5"} <= {*names}
-    require(
-        ours or not (names or out.is_file()),
-        f"{out} exists and is not a DATA folder. Give --out a new or empty folder.",
-    )
+    require(is_free_or_data(out), f"{out} exists and is not a DATA folder. Give --out a new or empty folder.")
 
 
 @contextmanager

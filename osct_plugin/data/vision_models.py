@@ -1,5 +1,7 @@
 """Loading a Hugging Face vision model without timm or torchvision, which fail beside some torch builds."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,12 +11,27 @@ from osct_plugin.errors import UserError
 _RESNET_DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
 
 
+@contextmanager
+def _transformers_quiet() -> Iterator[None]:
+    """Loading half of a model, as we do, makes transformers list all the weights that it did not use."""
+    from transformers import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+@_transformers_quiet()
 def load_vision_model(name: str) -> tuple[Any, Any, bool]:
     """The model, its image processor, and whether it is a detector."""
     import transformers
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)

@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 def export(source: Path, out: Path) -> None:
     require(out.resolve() != source.resolve(), f"{out} is needed to resume its run. Give --out another name.")
     checkpoint = open_alone(source)
-    state = {name: value for name, value in checkpoint["task_state"].items() if name != "tracking_policy"}
+    for_resuming = ("tracking_policy", "pacing")
+    state = {name: value for name, value in checkpoint["task_state"].items() if name not in for_resuming}
     if prior := state.get("prior"):
         state["prior"] = _without_folders(prior)
     if Path(name := state["extractor"]["name"]).is_dir():

@@ -10,9 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from fairseq.data import Dictionary
-from fairseq.dataclass.configs import GenerationConfig
-from omegaconf import OmegaConf
 from PIL import Image
 
 from osct_plugin.data.extractors import BATCH_SIZE, Extractor, ExtractorOptions, build_extractor
@@ -22,10 +19,9 @@ from osct_plugin.data.importers import Entry, index_features
 from osct_plugin.data.importers.sources import is_feature_file
 from osct_plugin.data.readable import readable
 from osct_plugin.errors import UserError, require
-from osct_plugin.tasks.checkpoints import open_alone
+from osct_plugin.inference.decoding import DEFAULT_BEAM, Decoder
 from osct_plugin.tasks.dataset import padded_regions
-from osct_plugin.tasks.generation import DecodingTask
-from osct_plugin.tasks.prior_options import Constraints, PriorConfig
+from osct_plugin.tasks.prior_options import PriorConfig
 
 Input = str | os.PathLike[str] | Image.Image | np.ndarray
 """A photo or its path; or one image's (regions, width) features, or the path of their file."""
@@ -39,25 +35,6 @@ class Caption:
     """The mean natural log-probability of its tokens."""
 
 
-class _StandaloneTask(DecodingTask):
-    """What fairseq needs to build a model and its generator, from a checkpoint's `task_state`."""
-
-    def __init__(self, cfg: PriorConfig, state: dict[str, Any]) -> None:
-        super().__init__(cfg)
-        self.feature_width, self.max_length = state["feature_width"], state["max_length"]
-        self._dictionary = Dictionary()
-        for symbol in state["vocabulary"]:
-            self._dictionary.add_symbol(symbol)
-        self.constraints = Constraints(cfg, self._dictionary, _no_training_texts, state.get("prior"))
-
-
-def _no_training_texts() -> Any:
-    raise UserError(
-        "The checkpoint does not carry this n-gram prior. "
-        "Name its DATA folder, or a text file with a text on each line, with --prior-path."
-    )
-
-
 class CaptionModel:
     """A trained captioner. It runs on a GPU if there is one.
 
@@ -68,35 +45,28 @@ class CaptionModel:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, extractor: str | None = None, **prior: Any) -> None:
-        import osct_plugin.register  # noqa: F401
-
-        checkpoint = open_alone(Path(path))
         prior = {
             name: os.fspath(value) if isinstance(value, os.PathLike) else value
             for name, value in prior.items()
         }
-        self._path, self._features = path, checkpoint["task_state"]["extractor"]
+        self._decoder = Decoder(Path(path), PriorConfig(**prior))
+        self._path, self._features = path, self._decoder.task_state["extractor"]
         self._extractor_name = extractor or self._features["name"]
-        self._task = _StandaloneTask(PriorConfig(**prior), checkpoint["task_state"])
-        self._model = self._task.build_model(
-            OmegaConf.create(checkpoint["cfg"]["model"]), from_checkpoint=True
-        )
         require(
-            not self._model.reads_reference,
+            not self._decoder.model.reads_reference,
             f"{path} is an auto-encoder, which reads a reference, so it cannot caption. "
             "Name the RL checkpoint.",
         )
-        self._model.load_state_dict(checkpoint["model"])
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._model.to(self._device).eval()
 
-    def caption(self, images: Sequence[Input], *, beam: int = 5, no_repeat_ngram_size: int = 0) -> list[str]:
+    def caption(
+        self, images: Sequence[Input], *, beam: int = DEFAULT_BEAM, no_repeat_ngram_size: int = 0
+    ) -> list[str]:
         """The best text for each image. An image that cannot be read raises `UserError`."""
         found = self.nbest(images, 1, beam=beam, no_repeat_ngram_size=no_repeat_ngram_size)
         return [best.text for (best,) in found]
 
     def nbest(
-        self, images: Sequence[Input], count: int, *, beam: int = 5, no_repeat_ngram_size: int = 0
+        self, images: Sequence[Input], count: int, *, beam: int = DEFAULT_BEAM, no_repeat_ngram_size: int = 0
     ) -> list[list[Caption]]:
         """Up to `count` texts for each image, the best first."""
         if isinstance(images, (str, os.PathLike, Image.Image)) or getattr(images, "ndim", 3) < 3:
@@ -118,8 +88,6 @@ class CaptionModel:
     ) -> Iterator[list[Caption] | UserError]:
         """Each image's texts, or why it could not be read, so that one bad image loses no other."""
         require(1 <= count <= beam <= MOST_BEAMS, f"--beam must be from {count} to {MOST_BEAMS}.")
-        options = GenerationConfig(beam=beam, max_len_b=self._task.max_length, no_repeat_ngram_size=no_repeat)
-        generator = self._task.build_generator([self._model], options)
         if not all(map(_is_features, images)):
             # Its failure is the whole call's, and not one image's.
             _ = self._extractor
@@ -137,7 +105,7 @@ class CaptionModel:
                     for one in batch
                     if not isinstance(one, UserError)
                 ]
-                texts = iter(self._decode(generator, regions) if regions else [])
+                texts = iter(self._decode(regions, beam, no_repeat) if regions else [])
                 yield from (one if isinstance(one, UserError) else next(texts)[:count] for one in batch)
 
     @cached_property
@@ -166,7 +134,7 @@ class CaptionModel:
                 require(not others, f"{image} holds several images. Give it to `osct caption`.")
             else:
                 return self._extractor.view(load_photo(Path(image)))
-            features, width = entry.read().features, self._task.feature_width
+            features, width = entry.read().features, self._decoder.task_state["feature_width"]
             require(
                 entry.width == width,
                 f"{entry.place}: expected features of width {width}, but found {entry.width}.",
@@ -177,14 +145,10 @@ class CaptionModel:
         except (OSError, ValueError) as error:
             return UserError(f"Cannot read {image}: {error}.")
 
-    def _decode(self, generator: Any, regions: list[np.ndarray]) -> list[list[Caption]]:
+    def _decode(self, regions: list[np.ndarray], beam: int, no_repeat: int) -> list[list[Caption]]:
         no_text = torch.zeros(len(regions), 1, dtype=torch.long)
-        inputs = {
-            name: part.to(self._device)
-            for name, part in (padded_regions(regions) | {"reference": no_text}).items()
-        }
-        found = self._task.inference_step(generator, [self._model], {"net_input": inputs})
-        spell = self._task.target_dictionary.string
+        found = self._decoder.search(padded_regions(regions) | {"reference": no_text}, beam, no_repeat)
+        spell = self._decoder.dictionary.string
         return [
             [Caption(readable(spell(one["tokens"])), float(one["score"])) for one in image] for image in found
         ]

@@ -4,7 +4,7 @@ import logging
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,34 @@ _JAVA = ["java", "-Xmx2G", "-Duser.language=en", "-Duser.country=US", "-Dfile.en
 SECONDS_TO_START, SECONDS_PER_WORD = 300.0, 0.01
 # Its parameters for English, and the weights of exact, stem, synonym and paraphrase matches.
 _ALPHA, _BETA, _GAMMA, _DELTA, _WEIGHTS = 0.85, 0.2, 0.6, 0.75, np.array([1.0, 0.6, 0.8, 0.6])
+
+Pair = tuple[str, tuple[str, ...]]
+"""A text and its references, each as words joined by spaces."""
+
+
+def meteor_pair(words: Sequence[str], references: Sequence[Sequence[str]]) -> Pair:
+    return " ".join(words), tuple(" ".join(reference) for reference in references)
+
+
+class MeteorCounter:
+    """Java takes seconds to start, so several systems' texts go through one run of it."""
+
+    def __init__(self) -> None:
+        self._known: dict[Pair, np.ndarray] = {}
+        self._failed = False
+
+    def prefetch(self, pairs: Iterable[Pair]) -> None:
+        new = [pair for pair in dict.fromkeys(pairs) if pair not in self._known]
+        if new and not self._failed:
+            counts = meteor_counts(*zip(*new, strict=True))
+            self._failed = counts is None
+            if counts is not None:
+                self._known.update(zip(new, counts, strict=True))
+
+    def counts(self, pairs: Sequence[Pair]) -> np.ndarray | None:
+        """As `meteor_counts`."""
+        self.prefetch(pairs)
+        return None if self._failed else np.array([self._known[pair] for pair in pairs])
 
 
 def meteor_counts(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray | None:

@@ -6,3 +6,4 @@ METRICS = (*OVERLAP_METRICS, "bad_endings", "novelty", "repeated_trigrams")
 """Every set of scores has these keys."""
 SACREBLEU_METRICS = ("sacreBLEU", "chrF")
 ALL_METRICS = (*METRICS, *SACREBLEU_METRICS)
+QUICK_METRICS = ("BLEU-1", "BLEU-4", "ROUGE-L", "CIDEr", "bad_endings", "novelty", "repeated_trigrams")

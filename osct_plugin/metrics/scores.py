@@ -1,7 +1,7 @@
 """The reported scores of one system or several."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -14,7 +14,7 @@ from osct_plugin.data import tokeniser
 from osct_plugin.data.references import References
 from osct_plugin.data.tokeniser import scored_words
 from osct_plugin.metrics import readability, significance
-from osct_plugin.metrics.meteor import meteor, meteor_counts
+from osct_plugin.metrics.meteor import MeteorCounter, Pair, meteor, meteor_pair
 from osct_plugin.metrics.names import BLEU, METRICS, OVERLAP_METRICS, SACREBLEU_METRICS
 from osct_plugin.metrics.overlap import ReferenceSet, Words, bleu
 from osct_plugin.metrics.statistics import Statistics
@@ -48,6 +48,7 @@ class Scorer:
         self._references, self._metrics, self._model = references, {*metrics}, language_model
         self._corpus = [[scored_words(text) for text in image] for image in cider_corpus or ()]
         self._sets: dict[tuple[str, ...], ReferenceSet] = {}
+        self._meteor = MeteorCounter()
         if "novelty" in metrics and not references.training_texts:
             self._metrics.remove("novelty")
             logger.warning("novelty is left out: it needs --references with a training split.")
@@ -57,6 +58,8 @@ class Scorer:
     ) -> dict[str, Scored]:
         """Score each system's raw captions by image id. Several systems are compared with the first."""
         results, images = {}, len(self._references.images)
+        if "METEOR" in self._metrics:
+            self._meteor.prefetch(pair for texts in systems.values() for pair in self._meteor_pairs(texts))
         for name, captions in systems.items():
             if len(captions) < images:
                 logger.warning(
@@ -123,8 +126,8 @@ class Scorer:
                 if name in self._metrics
             }
         if "METEOR" in self._metrics:
-            theirs = [[*map(" ".join, references.images[row])] for row, _ in pairs]
-            if (matches := meteor_counts([" ".join(text) for _, text in pairs], theirs)) is not None:
+            matches = self._meteor.counts([meteor_pair(text, references.images[row]) for row, text in pairs])
+            if matches is not None:
                 found["METEOR"] = Statistics(matches, meteor)
         if "ROUGE-L" in self._metrics:
             found["ROUGE-L"] = Statistics.percent([references.rouge(*pair) for pair in pairs])
@@ -139,6 +142,14 @@ class Scorer:
         return tuple(
             {name: replace(one, rows=one.rows[pick]) for name, one in found.items()} for pick in picks
         )
+
+    def _meteor_pairs(self, captions: Mapping[str, str]) -> Iterator[Pair]:
+        for key, text in captions.items():
+            words = scored_words(text)
+            references = [*map(scored_words, self._references.images[key].references)]
+            yield meteor_pair(words, references)
+            if "bad_endings" in self._metrics:
+                yield meteor_pair(readability.stripped(words), references)
 
     def _readability(self, words: Sequence[Words], texts: Sequence[str]) -> dict[str, Statistics]:
         found = {}

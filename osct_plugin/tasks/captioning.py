@@ -34,6 +34,7 @@ from osct_plugin.tasks.dataset import CaptionDataset, load_dictionary
 from osct_plugin.tasks.flags import check_training_flags
 from osct_plugin.tasks.generation import DecodingTask
 from osct_plugin.tasks.history import HistoryWriter
+from osct_plugin.tasks.pacing import Pacer, PacingConfig
 from osct_plugin.tasks.prior_options import Constraints, PriorConfig
 from osct_plugin.tasks.updates import Updater
 from osct_plugin.tasks.validation import FIGURES, Validator
@@ -45,7 +46,7 @@ PRECISIONS: Any = ChoiceEnum(["auto", "bfloat16", "float32"])
 
 
 @dataclass
-class CaptioningConfig(PriorConfig):
+class CaptioningConfig(PriorConfig, PacingConfig):
     data: str = option(MISSING, "a DATA folder from `osct prepare`")
     precision: PRECISIONS = option(
         "auto", "of training's matrix products; auto is bfloat16 where the hardware has it, else float32"
@@ -77,6 +78,7 @@ class CaptioningTask(DecodingTask):
         self._carried: dict[str, Any] | None = None
         self.updater: Updater | None = None
         self._history: HistoryWriter | None = None
+        self._pacer: Pacer | None = None
         self.resumes = False
         self._model: Any = None
         self.validation_cider: float | None = None
@@ -178,12 +180,13 @@ class CaptioningTask(DecodingTask):
         if checkpoint is not None:
             checkpoints.check_fits_run(checkpoint, cfg, self.resumes)
             self.start, self._carried = checkpoint["task_state"], checkpoint["task_state"].get("prior")
-            if self.resumes and 0 < cfg.optimization.max_update <= (
-                done := checkpoints.updates_of(checkpoint)
-            ):
-                # fairseq would train one more.
-                logger.info(f"The run has had its {done:,} updates. To go on, raise --max-update.")
-                raise SystemExit(0)
+        done = checkpoints.updates_of(checkpoint) if checkpoint and self.resumes else 0
+        if Pacer.is_wanted(self.cfg):
+            self._pacer = Pacer(cfg, self.start.get("pacing") if self.start and self.resumes else None, done)
+        if 0 < cfg.optimization.max_update <= done:
+            # fairseq would train one more.
+            logger.info(f"The run has had its {done:,} updates. To go on, raise --max-update.")
+            raise SystemExit(0)
         self._history = HistoryWriter(cfg, self.resumes)
 
     def state_dict(self) -> dict[str, Any]:
@@ -191,6 +194,8 @@ class CaptioningTask(DecodingTask):
         state["prior"] = self.constraints.to_carry()
         if self.behaviour and self.behaviour.tracks:
             state["tracking_policy"] = self.behaviour.state_dict()
+        if self._pacer:
+            state["pacing"] = self._pacer.state_dict()
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -215,6 +220,8 @@ class CaptioningTask(DecodingTask):
         super().optimizer_step(optimizer, model, update_num)
         if self.behaviour:
             self.behaviour.step(optimizer.get_lr())
+        if self._pacer:
+            self._pacer.after_update(update_num + 1)
 
     def valid_step(
         self, sample: dict[str, Any], model: Any, criterion: Any
@@ -245,6 +252,8 @@ class CaptioningTask(DecodingTask):
     def post_validate(self, model: Captioner, stats: dict[str, Any], meters: Any) -> None:
         self.validation_cider = stats.get("cider")
         self.validator.finish()
+        if self._pacer:
+            self._pacer.after_validation(float(stats[self.run_cfg.checkpoint.best_checkpoint_metric]))
         if self._history:
             self._history.add("valid", {name: float(stats[name]) for name in FIGURES if name in stats})
 

@@ -4,6 +4,7 @@ import logging
 import random
 from base64 import b64encode
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +13,61 @@ from osct_plugin.errors import UserError, some_of
 from osct_plugin.metrics.scores import Scorer
 from osct_plugin.metrics.tables import signatures
 from osct_plugin.web import plots
+from osct_plugin.web.findings import Finding, find_problems
 from osct_plugin.web.pages import TEMPLATES, thumbnail
-from osct_plugin.web.runs import Comparison, Stage
+from osct_plugin.web.runs import Comparison, Stage, find_comparisons
 
 logger = logging.getLogger(__name__)
 
 
-def render_report(
-    stages: Sequence[Stage],
-    comparisons: Sequence[Comparison],
-    metrics: Sequence[str],
-    gallery: int,
-    seed: int,
-) -> str:
-    drawn = [(plot, plots.draw(plot, stages)) for plot in plots.PLOTS]
+@dataclass(frozen=True)
+class Section:
+    """The stages that share their references, scored and judged."""
+
+    comparison: Comparison
+    scores: dict[str, dict[str, Any]]
+    gains: list[str]
+    """A sentence for each RL stage."""
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class Report:
+    stages: Sequence[Stage]
+    sections: list[Section]
+
+
+def build_report(
+    stages: Sequence[Stage], split: str, data: Path | None, metrics: Sequence[str], seed: int
+) -> Report:
+    sections = []
+    for comparison in find_comparisons(stages, split, data):
+        scored = Scorer(comparison.references, metrics).score_all(comparison.systems, seed=seed)
+        scores = {name: system.scores for name, system in scored.items()}
+        gains = [
+            "RL ({}) changed {} CIDEr by {:+.1f} (95% interval {:+.1f} to {:+.1f}).".format(
+                stage.name, split, gain["difference"], *gain["interval"]
+            )
+            for stage in stages
+            if stage.is_rl and (gain := scores.get(stage.name, {}).get("against", {}).get("CIDEr"))
+        ]
+        sections.append(Section(comparison, scores, gains, find_problems(stages, comparison, scores)))
+    return Report(stages, sections)
+
+
+def render_report(report: Report, metrics: Sequence[str], gallery: int, seed: int) -> str:
+    drawn = [(plot, plots.draw(plot, report.stages)) for plot in plots.PLOTS]
     return TEMPLATES.get_template("report.html").render(
-        stages=[stage for stage in stages if stage.history],
+        stages=[stage for stage in report.stages if stage.history],
         metrics=metrics,
         plots=[(plot, _embedded(svg, "image/svg+xml")) for plot, svg in drawn if svg],
-        comparisons=[_section(comparison, metrics, gallery, seed) for comparison in comparisons],
+        comparisons=[_section(section, gallery, seed) for section in report.sections],
     )
 
 
-def _section(comparison: Comparison, metrics: Sequence[str], gallery: int, seed: int) -> dict[str, Any]:
+def _section(section: Section, gallery: int, seed: int) -> dict[str, Any]:
+    comparison, scores = section.comparison, section.scores
     images, systems = comparison.references.images, comparison.systems
-    scored = Scorer(comparison.references, metrics).score_all(systems, seed=seed)
     shared = [key for key in images if all(key in texts for texts in systems.values())]
     cards, unshown = [], []
     for key in random.Random(seed).sample(shared, min(gallery, len(shared))):
@@ -51,8 +82,9 @@ def _section(comparison: Comparison, metrics: Sequence[str], gallery: int, seed:
         logger.warning(
             "The gallery has no photo for %s. osct prepare records where they are.", some_of(unshown)
         )
-    scores = {name: system.scores for name, system in scored.items()}
     return {
+        "gains": section.gains,
+        "findings": section.findings,
         "split": comparison.split,
         "images": len(images),
         "scores": scores,

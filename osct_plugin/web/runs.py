@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from osct_plugin.data import history
-from osct_plugin.data.folder import is_data_folder
+from osct_plugin.data.folder import DataFolder, is_data_folder
 from osct_plugin.data.hypotheses import HypothesisFile, short_names
 from osct_plugin.data.references import References, read_references
 from osct_plugin.data.text_files import read_text
@@ -21,12 +21,27 @@ class Stage:
     folder: Path
     history: history.History | None
 
+    @property
+    def arch(self) -> str:
+        return self.history.run.get("arch", "") if self.history else ""
+
+    @property
+    def is_rl(self) -> bool:
+        return bool(self.history and "scst" in self.history.run.get("criterion", ""))
+
+    @property
+    def best_validation(self) -> float | None:
+        """The score of its best checkpoint. The record at 0 updates is its warm start's."""
+        records = self.history.records["valid"] if self.history else []
+        return max((record["cider"] for record in records if record["updates"]), default=None)
+
 
 @dataclass(frozen=True)
 class Comparison:
     """The systems that wrote texts for the same references."""
 
     split: str
+    data: DataFolder
     references: References
     systems: dict[str, dict[str, str]]
 
@@ -35,7 +50,7 @@ def find_stages(runs: Sequence[Path]) -> list[Stage]:
     """A run is a --save-dir, or a folder of them. Within one, cross-entropy comes before RL."""
     found: dict[Path, history.History | None] = {}
     for run in runs:
-        require(run.is_dir(), f"There is no folder {run}. Name a quickstart's --out, or a --save-dir.")
+        require(run.is_dir(), f"There is no folder {run}. Name the --out of osct train, or a --save-dir.")
         files = [
             path
             for pattern in (history.FILE, "generate-*.txt")
@@ -44,7 +59,7 @@ def find_stages(runs: Sequence[Path]) -> list[Stage]:
         require(
             bool(files),
             f"{run} has no {history.FILE} or generate-test.txt, in it or one level down. "
-            "Name a quickstart's --out, or a --save-dir of fairseq-train.",
+            "Name the --out of osct train, or a --save-dir of fairseq-train.",
         )
         histories = {path.parent: history.read_history(path) for path in files if path.name == history.FILE}
         for folder in sorted(
@@ -81,7 +96,7 @@ def find_comparisons(stages: Sequence[Stage], split: str, data: Path | None) -> 
             if {key: image.references for key, image in comparison.references.images.items()} == texts:
                 break
         else:
-            comparisons.append(comparison := Comparison(split, references, {}))
+            comparisons.append(comparison := Comparison(split, DataFolder(Path(str(source))), references, {}))
         comparison.systems[stage.name] = file.captions(references.images)
     if not comparisons:
         logger.warning("No stage has a generate-%s.txt, so the report has no scores and no gallery.", split)

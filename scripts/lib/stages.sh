@@ -1,42 +1,16 @@
-# The stages that the quickstart and the experiments share. Each trains on DATA, into a folder of its own in RUN.
+# The stages of the experiments. Each trains on DATA, into a folder of its own in RUN.
 
-ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 PLUGIN=(--user-dir osct_plugin --task captioning)
 SEED=1 VALIDATIONS=5
 # The architecture that RL trains, and the stage that is its warm start.
 TARGET=meshed_transformer START=xe
-source "$ROOT/scripts/lib/profiles.sh"
 
-fail() {
-  echo "osct: error: $*" >&2
-  exit 2
-}
-
-# Prints the comment at the top of the script.
-usage() {
-  sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"
-}
-
-# Prints a command as it could be typed, then runs it.
-run() {
-  printf '\n$%s\n' "$(printf ' %q' "$@")" >&2
-  "$@"
-}
-
-# open_run INPUTS OPTION: installs, and makes RUN, which the user chooses with OPTION, a run of INPUTS.
-open_run() {
-  OUT_OPTION=$2
-  # fairseq reads a colon as a separator of paths, and hydra cannot quote these other characters.
-  [[ $RUN$DATA != *[:\'\\\$]* ]] || fail "fairseq cannot use a path with : ' \\ or \$ in it, as $RUN or $DATA has."
-
-  "$ROOT/scripts/setup.sh"
-  export PATH="$ROOT/.venv/bin:$PATH"
-  GPUS=${GPUS:-$(python -c 'import torch; print(torch.cuda.device_count())')}
-
-  # Resuming with other inputs would report the earlier run's models as this one's.
-  mkdir -p -- "$RUN"
-  [[ -s $RUN/inputs.txt ]] || echo "$1" >"$RUN/inputs.txt"
-  [[ $(<"$RUN/inputs.txt") == "$1" ]] || fail "$RUN holds a run of $(<"$RUN/inputs.txt"). Give another $2."
+# Sets SIZE, REPETITION, ABLATION and each kind of stage's (length, batch size, rate) for PROFILE, DATA and TARGET.
+use_profile() {
+  local sizes
+  sizes=$(python "$ROOT/scripts/lib/sizes.py" "$DATA" "$PROFILE" "$TARGET")
+  eval "$sizes"
 }
 
 # stage NAME BATCH_SIZE COMMAND...: trains RUN/NAME, unless that is done.
@@ -48,8 +22,8 @@ stage() {
   done
   settings=${settings//"$ROOT"/}
   if [[ -e $folder/finished ]]; then
-    [[ $(<"$folder/finished") == "$settings" ]] && return
-    fail "$folder was trained with other settings. Delete it and the stages after it, or give another $OUT_OPTION."
+    [[ $(<"$folder/finished") == "$settings" || $(<"$folder/finished") == reused ]] && return
+    fail "$folder was trained with other settings. Delete it and the stages after it, or give another OUT."
   fi
   shift
 
@@ -82,14 +56,14 @@ train() {
     --save-dir "$RUN/$name" --no-epoch-checkpoints --log-format simple --log-interval 50 --num-workers 0
 }
 
-# Its checkpoint carries DECODING to all that continues from it.
+# Its checkpoint carries the repetition rule to all that continues from it.
 warm_start() {
-  train "$START" "${WARM_START[@]}" --arch "$TARGET$SIZE" --criterion cross_entropy "${DECODING[@]}"
+  train "$START" "${WARM_START[@]}" --arch "$TARGET$SIZE" --criterion cross_entropy --repetition "$REPETITION"
 }
 
 # behaviour_policy NAME ARCH
 behaviour_policy() {
-  SEED=1 train "$1" "${BEHAVIOUR[@]}" --arch "$2$SIZE" --criterion cross_entropy "${DECODING[@]}"
+  SEED=1 train "$1" "${BEHAVIOUR[@]}" --arch "$2$SIZE" --criterion cross_entropy --repetition "$REPETITION"
 }
 
 # fine_tune NAME LENGTH BATCH_SIZE RATE FLAG...: continues from the warm start.

@@ -7,8 +7,6 @@ from hashlib import sha256
 from itertools import chain
 from pathlib import Path
 
-from tqdm import tqdm
-
 from osct_plugin.data import image_names
 from osct_plugin.data.captions import CaptionedImage
 from osct_plugin.data.features import FeatureSource
@@ -19,6 +17,7 @@ from osct_plugin.data.importers.entry import Entry
 from osct_plugin.data.importers.hdf5 import index_hdf5
 from osct_plugin.data.importers.prepared import index_prepared
 from osct_plugin.errors import UserError, require
+from osct_plugin.progress import tracked
 
 _ARRAYS, _HDF5, _TSV = (".npy", ".npz"), (".h5", ".hdf5", ".hdf"), re.compile(r"(.*\.tsv)(\.\d+)?", re.I)
 _KINDS = ".tsv, .npy, .npz, .h5 or .hdf5"
@@ -47,9 +46,7 @@ def index_features(paths: Sequence[Path], paths_lists: Sequence[Path] = ()) -> l
     )
     lists = dict(zip(hdf5, paths_lists, strict=False))
     entries: list[Entry] = []
-    for file, given in tqdm(
-        files.items(), "Indexing features", unit="file", delay=2, disable=len(files) < 100
-    ):
+    for file, given in tracked(files.items(), "Finding features", len(files)):
         if file.suffix.lower() in _ARRAYS:
             name = file.relative_to(given if given.is_dir() else file.parent)
             entries.append(index_array(file, name.with_suffix("").as_posix()))

@@ -1,0 +1,120 @@
+"""Train a captioner, from captioned photos to a model, its scores and a report. Run it again to resume."""
+
+import json
+import logging
+import shlex
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tabulate import tabulate
+
+from osct_plugin.cli import prepare
+from osct_plugin.cli.arguments import above_zero, options_from
+from osct_plugin.data.readable import readable
+from osct_plugin.progress import say, wrapped
+
+if TYPE_CHECKING:
+    from osct_plugin.pipeline.outcome import Outcome
+    from osct_plugin.pipeline.train import Training
+
+EXAMPLES = 3
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", type=Path, metavar="SOURCE", help="a caption file, a dataset folder or a DATA folder")
+    add("--out", type=Path, metavar="RUN", help="the folder to write (default: runs/ and SOURCE's name)")
+    add(
+        "--model",
+        metavar="NAME",
+        help="an architecture, such as meshed_transformer or convcap; "
+        "add _tiny, _small or _full to fix its size (default: the plan chooses)",
+    )
+    add("--minutes", type=above_zero, metavar="N", help="a budget for all that follows feature extraction")
+    add(
+        "--effort",
+        type=above_zero,
+        default=1.0,
+        metavar="X",
+        help="plan X times the usual updates; unlike --minutes, this repeats exactly (default: 1)",
+    )
+    add(
+        "--recipe",
+        choices=["default", "paper"],
+        default="default",
+        help="paper is the exact RL of the off-policy paper, by Yan et al.",
+    )
+    add("--dry-run", action="store_true", help="print the plan and its commands, and write nothing")
+    add("--json", action="store_true", help="print the results, or the plan, as JSON")
+    prepare.add_options(parser, planned=True)
+
+
+def call(args: Namespace) -> dict[str, Any]:
+    training = _training(args)
+    return training.dry_run() if args.dry_run else training.run().results
+
+
+def run(args: Namespace) -> None:
+    for name in ("osct_plugin.tasks", "osct_plugin.metrics"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    try:
+        if args.json:
+            print(json.dumps(call(args), indent=2))
+        elif args.dry_run:
+            print("\n\n".join(f"# {stage['name']}\n{stage['command']}" for stage in call(args)["stages"]))
+        else:
+            _print_outcome(_training(args).run())
+    except KeyboardInterrupt:
+        say("Stopped. Run the same command again to resume.")
+        raise
+
+
+def _training(args: Namespace) -> "Training":
+    from osct_plugin.pipeline.plan import Wishes
+    from osct_plugin.pipeline.prepare import PrepareOptions
+    from osct_plugin.pipeline.train import Training
+
+    return Training(args.source, args.out, options_from(args, Wishes), options_from(args, PrepareOptions))
+
+
+def _print_outcome(outcome: "Outcome") -> None:
+    report = outcome.report
+    section = report.sections[0]
+    images, systems = section.comparison.references.images, section.comparison.systems
+    print(f"\n{_score_table(outcome)}")
+    for sentence in section.gains:
+        print(wrapped(sentence))
+
+    warm_start, *_, rl = systems
+    for key in list(images)[:EXAMPLES]:
+        print(f"\n{_printable(key)}")
+        for name in (warm_start, rl):
+            print(wrapped(f"  {name:<10} {_printable(readable(systems[name][key]))}", " " * 13))
+
+    if section.findings:
+        print()
+    for finding in section.findings:
+        print(wrapped(f"Warning: {finding}", "  "))
+    model, page = (shlex.quote(str(outcome.run / name)) for name in ("model.pt", "report.html"))
+    print(f"\nThe model is {outcome.best_stage}'s, the best on validation. The report is {page}.")
+    print(f"Next: osct caption {model} PHOTO")
+
+
+def _score_table(outcome: "Outcome") -> str:
+    rows = []
+    for stage in outcome.report.stages:
+        scores = outcome.results[stage.name]
+        interval = scores.get("intervals", {}).get("CIDEr")
+        name = f"{stage.name} (reconstructs)" if "autoencoder" in stage.arch else stage.name
+        spread = interval and "{:.1f} to {:.1f}".format(*interval)
+        rows.append(
+            [name, stage.best_validation, scores["CIDEr"], spread, scores["BLEU-4"], scores["METEOR"]]
+        )
+    header = ["stage", "valid CIDEr", "test CIDEr", "95% interval", "BLEU-4", "METEOR"]
+    return str(tabulate(rows, header, "plain", floatfmt=".1f", missingval="-"))
+
+
+def _printable(text: str) -> str:
+    """The data's own text must not move the terminal's cursor."""
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -1,0 +1,57 @@
+"""The `fairseq-train` command of a planned stage."""
+
+from pathlib import Path
+
+from osct_plugin.pipeline.plan import Plan, Stage
+
+BEST = "checkpoint_best.pt"
+VALIDATIONS = 10
+STALL = {"warm_start": 3, "behaviour": 3, "rl": 4}
+"""Validations without a better score that end a stage. RL's scores are the noisier."""
+
+
+def stage_command(
+    plan: Plan, stage: Stage, data: Path, run: Path, seed: int, gpus: int, minutes: float | None = None
+) -> list[str]:
+    """`minutes` replaces the stage's share of a budget, once the earlier stages have shown what is left."""
+    # fairseq's batch size is each rank's. The plan's total holds, even on another machine than it was for.
+    ranks = max(count for count in range(1, max(1, gpus) + 1) if stage.batch_size % count == 0)
+    # With fewer updates than this between them, validations would take more time than training.
+    validations = max(1, min(VALIDATIONS, stage.updates // 15))
+    options = {
+        "lr": stage.rate,
+        "batch-size": stage.batch_size // ranks,
+        "distributed-world-size": ranks,
+        "max-update": stage.updates,
+        "validations": min(validations, 4) if stage.role == "behaviour" else validations,
+        "stall": STALL[stage.role],
+        "seed": seed,
+    }
+    if stage.most_updates:
+        options |= {"minutes": round(minutes or stage.minutes, 3), "most-updates": stage.most_updates}
+    command = ["fairseq-train", _argument(data), "--user-dir", "osct_plugin", "--task", "captioning"]
+    command += ["--arch", stage.arch, *stage.flags]
+    if stage.role == "rl":
+        for earlier in plan.stages[:-1]:
+            flag = "--finetune-from-model" if earlier.role == "warm_start" else "--behaviour-path"
+            command += [flag, _argument(run / earlier.name / BEST)]
+    for name, value in options.items():
+        command += [f"--{name}", str(value)]
+    return [
+        *command,
+        *("--best-checkpoint-metric", "cider", "--maximize-best-checkpoint-metric"),
+        *("--batch-size-valid", "100", "--num-workers", "2" if gpus else "0"),
+        *(
+            "--save-dir",
+            _argument(run / stage.name),
+            "--no-epoch-checkpoints",
+            "--keep-interval-updates",
+            "1",
+        ),
+        *("--log-format", "simple", "--log-interval", "50"),
+    ]
+
+
+def _argument(path: Path) -> str:
+    """A path that no parser takes for a flag."""
+    return f"./{path}" if str(path).startswith("-") else str(path)

@@ -1,0 +1,57 @@
+"""The end of `osct train`: test every stage, export the best, and write the results and the report."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from osct_plugin.data.folder import DataFolder
+from osct_plugin.data.text_files import read_text, write_text
+from osct_plugin.metrics.names import METRICS, QUICK_METRICS
+from osct_plugin.pipeline.commands import BEST
+from osct_plugin.pipeline.plan import Plan
+from osct_plugin.pipeline.run_folder import MODEL, REPORT, RESULTS, RunFolder
+from osct_plugin.progress import Progress
+from osct_plugin.web import GALLERY
+from osct_plugin.web.report import Report, build_report, render_report
+from osct_plugin.web.runs import find_stages
+
+TEXTS = "generate-test.txt"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    run: Path
+    results: dict[str, Any]
+    """Each stage's test scores, and then those of the exported model, as "model"."""
+    best_stage: str
+    report: Report
+
+
+def conclude(run: RunFolder, plan: Plan, seed: int) -> Outcome:
+    with Progress("Test and report") as progress:
+        progress.update(0)
+        from osct_plugin.inference.export import export
+        from osct_plugin.inference.splits import footer, write_split_texts
+
+        folders = [run.path / stage.name for stage in plan.stages]
+        for number, folder in enumerate(folders, start=1):
+            texts = folder / TEXTS
+            if not texts.exists() or not read_text(texts).endswith(footer("test")):
+                write_split_texts(folder / BEST, DataFolder(run.data), "test", texts)
+            progress.update(number / (len(folders) + 1))
+
+        stages = find_stages(folders)
+        # The behaviour policy only draws samples. Of equal scores, the warm start's wins.
+        targets = [
+            found for found, stage in zip(stages, plan.stages, strict=True) if stage.role != "behaviour"
+        ]
+        best = max(targets, key=lambda stage: stage.best_validation or 0.0)
+        export(best.folder / BEST, run.path / MODEL)
+
+        report = build_report(stages, "test", run.data, METRICS, seed)
+        scores = report.sections[0].scores
+        results = scores | {"model": scores[best.name]}
+        write_text(run.path / RESULTS, json.dumps(results, indent=2) + "\n")
+        write_text(run.path / REPORT, render_report(report, QUICK_METRICS, GALLERY, seed))
+    return Outcome(run.path, results, best.name, report)

@@ -1,0 +1,247 @@
+"""What to train and for how long: a pure function of the data's size, the machine and the user's wishes."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from osct_plugin.errors import require
+from osct_plugin.pipeline import recipes
+
+TARGETS = ("meshed_transformer", "convcap", "show_attend_tell", "show_tell", "gru_captioner")
+FEWEST_UPDATES = 10
+TRAINING_SHARE = 0.9
+"""Of a budget. The rest is for the test and the report."""
+
+
+@dataclass(frozen=True)
+class DataSize:
+    """Of the training split."""
+
+    photos: int
+    references: int
+    mean_length: float
+    max_length: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    gpus: int = 0
+
+    def __str__(self) -> str:
+        count, unit = (self.gpus, "GPU") if self.gpus else (self.cores, "CPU core")
+        return f"{count} {unit}{'s' * (count > 1)}"
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The options of `osct train` that shape its plan."""
+
+    model: str | None = None
+    minutes: float | None = None
+    recipe: str = "default"
+    effort: float = 1.0
+    seed: int = 1
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    role: str
+    """warm_start, behaviour or rl."""
+    arch: str
+    updates: int
+    updates_an_epoch: int
+    batch_size: int
+    """Over all GPUs."""
+    rate: float
+    minutes: float
+    flags: list[str]
+    most_updates: int | None = None
+    """Under a budget `updates` is a first guess, which timing may raise as far as this."""
+
+    @property
+    def epochs(self) -> float:
+        return self.updates / self.updates_an_epoch
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    minutes: float
+    """The budget, or else a rough estimate."""
+    stages: list[Stage]
+    reasons: list[str]
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Plan":
+        stages = [Stage(**stage) for stage in stored["stages"]]
+        return cls(stored["model"], stored["minutes"], stages, stored["reasons"])
+
+
+def rarest_word(references: int) -> int:
+    """How often a word must occur to enter the vocabulary. Little data cannot spare its rare words."""
+    return max(count for start, count in recipes.load("default")["rarest_word"] if references >= start)
+
+
+def choose_extractor(photos: int, machine: Machine) -> tuple[str, int | None]:
+    """A vision model, and the size to show it photos at, if that is not its own."""
+    recipe = recipes.load("default")
+    light = recipe["light_extractor"]
+    if not machine.gpus and photos >= light["from_photos_a_core"] * machine.cores:
+        return light["name"], light["image_size"]
+    return recipe["extractor"], None
+
+
+def kind_of_text(max_length: int) -> str:
+    return "paragraphs" if max_length > recipes.load("default")["longest_caption"] else "captions"
+
+
+def make_plan(data: DataSize, machine: Machine, wishes: Wishes) -> Plan:
+    planner = _Planner(data, machine, wishes)
+    family, size, reason = planner.choose_model()
+    warm_start = planner.stage("xe", "warm_start", family, size)
+    if wishes.recipe == "paper":
+        behaviour = planner.stage("behaviour", "behaviour", "gru_autoencoder", size)
+        rl = planner.paper_stage(family, size)
+    else:
+        behaviour = planner.stage("behaviour", "behaviour", "gru_captioner", size)
+        rl = planner.stage("offpolicy", "rl", family, size, "--criterion", "offpolicy_scst")
+    stages = [warm_start, behaviour, rl]
+    reasons = [f"Model: {warm_start.arch}, {reason}."]
+    if kind_of_text(data.max_length) == "paragraphs":
+        reasons.append("The texts are long, so the model may not repeat a trigram.")
+
+    stages = _share_out(stages, wishes.effort * _minutes(stages))
+    estimate = _minutes(stages)
+    if wishes.minutes is None:
+        return Plan(warm_start.arch, estimate, stages, reasons)
+    if wishes.recipe == "default" and wishes.minutes < max(2, estimate / 5):
+        # A behaviour policy that is no fair captioner yet draws samples that teach nothing.
+        stages = [warm_start, planner.stage("scst", "rl", family, size, "--criterion", "scst")]
+        reasons.append("RL is on-policy, since the budget has no room to train a behaviour policy.")
+    return Plan(warm_start.arch, wishes.minutes, _fit_to_budget(stages, wishes.minutes), reasons)
+
+
+class _Planner:
+    def __init__(self, data: DataSize, machine: Machine, wishes: Wishes) -> None:
+        self.data, self.machine, self.wishes = data, machine, wishes
+        self.recipe = recipes.load("default")
+        self.usual = self.recipe[kind_of_text(data.max_length)]
+
+    def choose_model(self) -> tuple[str, str, str]:
+        """The architecture, its size, and why that size."""
+        name = self.wishes.model or TARGETS[0]
+        family, _, size = name.rpartition("_")
+        if family in TARGETS and size in self.recipe["sizes"]:
+            return family, size, "as you asked"
+        require(
+            name in TARGETS,
+            f"--model {name} is unknown. Choose among {', '.join(TARGETS)}, "
+            "with or without _tiny, _small or _full after it.",
+        )
+        needed = self.recipe["references_for_full_size"]
+        if not self.machine.gpus:
+            return name, "small", "since the full size needs a GPU"
+        if self.data.references < needed:
+            return name, "small", f"since the full size needs some {needed:,} references"
+        return name, "full", "at full size, since there are GPUs and enough references"
+
+    def stage(self, name: str, role: str, family: str, size: str, *flags: str) -> Stage:
+        usual, sizing = self.usual[role], self.recipe["sizes"][size]
+        unit = "photos" if role == "rl" else "references"
+        items = getattr(self.data, unit)
+        scale = items / self.usual[unit]
+
+        # Less data gets smaller batches and more epochs. More data fills the GPUs.
+        ranks = max(1, self.machine.gpus)
+        growth = min(max(math.sqrt(scale), 0.25 if role != "rl" else 0.5), ranks)
+        batch_size = ranks * max(1, round(usual["batch_size"] * growth / ranks))
+        rate = float(usual["rate"]) * sizing["rate"] * math.sqrt(min(growth, 1 if size != "full" else 4))
+        epochs = usual["epochs"] / scale ** (1 / 3)
+        if self.machine.gpus and scale > 1:
+            epochs *= min(scale, self.recipe["epochs_on_gpus"])
+
+        if role != "rl":
+            flags = ("--criterion", "cross_entropy", "--repetition", self.usual["repetition"])
+        updates_an_epoch = math.ceil(items / batch_size)
+        updates = max(FEWEST_UPDATES, round(epochs * updates_an_epoch))
+        return Stage(
+            name=name,
+            role=role,
+            arch=family + sizing["suffix"],
+            updates=updates,
+            updates_an_epoch=updates_an_epoch,
+            batch_size=batch_size,
+            rate=float(f"{rate:.2g}"),
+            minutes=updates * self._seconds_an_update(role, size, batch_size) / 60,
+            flags=[*flags, *usual.get("flags", []), *_OPTIMISER],
+        )
+
+    def paper_stage(self, family: str, size: str) -> Stage:
+        """The RL of Yan et al., at their batch size and fixed rate, and for no more than their epochs."""
+        config = recipes.load("papers/offpolicy_paper")
+        settings = dict(config["criterion"])
+        flags = ["--criterion", settings.pop("_name")]
+        for name, value in settings.items():
+            if value is not None:
+                flags += [f"--{name.replace('_', '-')}", str(value)]
+        flags += ["--repetition-in", "evaluation", "--optimizer", "adam", "--lr-scheduler", "fixed"]
+
+        usual = self.stage("offpolicy", "rl", family, size)
+        batch_size = config["dataset"]["batch_size"]
+        updates_an_epoch = math.ceil(self.data.photos / batch_size)
+        epochs = min(usual.epochs, config["optimization"]["max_epoch"])
+        updates = max(FEWEST_UPDATES, round(epochs * updates_an_epoch))
+        return replace(
+            usual,
+            updates=updates,
+            updates_an_epoch=updates_an_epoch,
+            batch_size=batch_size,
+            rate=float(config["optimization"]["lr"][0]),
+            # It draws one sample, where the default draws 16.
+            minutes=updates * self._seconds_an_update("rl", size, batch_size) / 60 / 2,
+            flags=flags,
+        )
+
+    def _seconds_an_update(self, role: str, size: str, batch_size: int) -> float:
+        # Small matrices share badly among cores.
+        cores = self.machine.gpus * self.recipe["cores_in_a_gpu"] or self.machine.cores**0.6
+        work = batch_size * (self.data.mean_length + 1) * self.recipe["sizes"][size]["cost"]
+        return self.recipe["least_seconds_an_update"] + work / (self.recipe["tokens_a_second"][role] * cores)
+
+
+_OPTIMISER = (
+    *("--optimizer", "adam", "--adam-betas", "0.9,0.98", "--clip-norm", "1"),
+    *("--lr-scheduler", "linear_to_end"),
+)
+
+
+def _minutes(stages: list[Stage]) -> float:
+    return sum(stage.minutes for stage in stages)
+
+
+def _share_out(stages: list[Stage], minutes: float) -> list[Stage]:
+    """Stretch or shorten the stages to this estimated time.
+
+    RL learns little from a poor start, so the stages before it keep their length until they take two thirds.
+    """
+    *before, rl = stages
+    proportional = minutes * _minutes(before) / _minutes(stages)
+    minutes_before = max(proportional, min(_minutes(before), minutes * 2 / 3))
+    scales = [minutes_before / _minutes(before)] * len(before) + [(minutes - minutes_before) / rl.minutes]
+    return [
+        replace(
+            stage, updates=max(FEWEST_UPDATES, round(stage.updates * scale)), minutes=stage.minutes * scale
+        )
+        for stage, scale in zip(stages, scales, strict=True)
+    ]
+
+
+def _fit_to_budget(stages: list[Stage], budget: float) -> list[Stage]:
+    fitted = []
+    for usual, shared in zip(stages, _share_out(stages, TRAINING_SHARE * budget), strict=True):
+        # Cross-entropy soon memorises its references. RL gains for far longer, and gets what time is left.
+        most_updates = usual.updates * (20 if usual.role == "rl" else 2)
+        fitted.append(replace(shared, updates=min(shared.updates, most_updates), most_updates=most_updates))
+    return fitted

@@ -1,0 +1,43 @@
+# What `osct train` plans from. These settings suit a small model and `photos` training photos on a CPU.
+# pipeline/plan.py scales them to other data and machines.
+
+# Texts whose length limit is above this many words count as paragraphs.
+longest_caption: 50
+
+# Cross-entropy counts its batches and epochs in references, and RL in photos.
+captions:
+  photos: 6000
+  references: 30000
+  repetition: none
+  warm_start: {epochs: 5, batch_size: 64, rate: 3e-3, flags: [--weight-decay, "0.1"]}
+  behaviour: {epochs: 3, batch_size: 64, rate: 4e-3}
+  rl: {epochs: 8, batch_size: 20, rate: 3e-4}
+paragraphs:
+  photos: 6000
+  references: 6000
+  repetition: ban
+  warm_start: {epochs: 5, batch_size: 16, rate: 3e-3, flags: [--weight-decay, "0.1"]}
+  behaviour: {epochs: 3, batch_size: 16, rate: 4e-3}
+  rl: {epochs: 1.5, batch_size: 10, rate: 2e-4}
+
+# `rate` multiplies the rates above. `cost` is an update's time, beside the small model's.
+sizes:
+  tiny: {suffix: _tiny, rate: 1.0, cost: 0.4}
+  small: {suffix: _small, rate: 1.0, cost: 1.0}
+  full: {suffix: "", rate: 0.16, cost: 8.0}
+# With a GPU and this many references, the target has the papers' full size.
+references_for_full_size: 100000
+# GPUs afford this many times the epochs.
+epochs_on_gpus: 3
+
+# [training references from which it holds, the fewest times that a word must occur]
+rarest_word: [[0, 1], [2000, 2], [10000, 3], [25000, 5]]
+extractor: google/siglip-base-patch16-224
+# Where that one would take a CPU hours.
+light_extractor: {name: facebook/dinov2-small, image_size: 168, from_photos_a_core: 10000}
+
+# Only for the first estimate of the time: a small model's speed on one core, in tokens of a batch a second.
+# The GPU's figure is a guess.
+tokens_a_second: {warm_start: 5000, behaviour: 7000, rl: 450}
+cores_in_a_gpu: 60
+least_seconds_an_update: 0.02

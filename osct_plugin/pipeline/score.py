@@ -1,0 +1,102 @@
+"""`osct score`: read the references and each system's texts, score them, and write the files asked for."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from osct_plugin.data.captions import Columns
+from osct_plugin.data.collector import collector_paused
+from osct_plugin.data.hypotheses import HypothesisFile, coco_results, short_names
+from osct_plugin.data.references import References, read_corpus, read_references
+from osct_plugin.data.spreadsheet import write_csv
+from osct_plugin.data.text_files import write_text
+from osct_plugin.errors import require
+from osct_plugin.metrics.language_model import LanguageModel
+from osct_plugin.metrics.scores import Scored, Scorer
+
+Systems = dict[str, dict[str, str]]
+"""Each system's texts, by image id."""
+
+
+@dataclass(frozen=True)
+class ScoreOptions:
+    """The flags of `osct score`."""
+
+    references: Path
+    hypotheses: list[Path]
+    split: str | None
+    image_column: str | None
+    text_column: str | None
+    split_column: str | None
+    metrics: list[str]
+    cider_corpus: Path | None
+    perplexity_lm: Path | None
+    resamples: int
+    seed: int
+    out: Path | None
+    per_image: Path | None
+    coco_results: Path | None
+
+
+@dataclass(frozen=True)
+class Scoring:
+    references: References
+    systems: Systems
+    results: dict[str, dict[str, Any]]
+
+    def as_json(self) -> dict[str, Any]:
+        """One system's scores stand alone. Several are keyed by name."""
+        return self.results if len(self.results) > 1 else next(iter(self.results.values()))
+
+
+def score(options: ScoreOptions) -> Scoring:
+    paths = options.hypotheses
+    _check_outputs(options)
+    language_model = LanguageModel(options.perplexity_lm) if options.perplexity_lm else None
+    files = [HypothesisFile(path) for path in paths]
+    columns = Columns(options.image_column, options.text_column, options.split_column)
+    references = read_references(options.references, options.split, files, columns)
+    corpus = read_corpus(options.cider_corpus) if options.cider_corpus else None
+    names = short_names(paths)
+    systems = {name: file.captions(references.images) for name, file in zip(names, files, strict=True)}
+    with collector_paused():
+        scorer = Scorer(references, options.metrics, language_model, corpus)
+        scored = scorer.score_all(systems, options.resamples, options.seed)
+
+    scoring = Scoring(references, systems, {name: system.scores for name, system in scored.items()})
+    if options.out:
+        write_text(options.out, json.dumps(scoring.as_json(), indent=2) + "\n")
+    if options.per_image:
+        _write_per_image(options.per_image, systems, scored)
+    if options.coco_results:
+        write_text(options.coco_results, json.dumps(coco_results(*systems.values())) + "\n")
+    return scoring
+
+
+def _check_outputs(options: ScoreOptions) -> None:
+    require(
+        len(options.hypotheses) == 1 or not options.coco_results,
+        "--coco-results is for one system. Give one --hypotheses.",
+    )
+    inputs = (options.references, *options.hypotheses, options.cider_corpus, options.perplexity_lm)
+    taken = [path.resolve() for path in inputs if path]
+    for out in filter(None, (options.out, options.per_image, options.coco_results)):
+        require(
+            out.resolve() not in taken, f"{out} is named twice, and would be overwritten. Name another file."
+        )
+        taken.append(out.resolve())
+
+
+def _write_per_image(path: Path, systems: Systems, scored: dict[str, Scored]) -> None:
+    metrics = [*dict.fromkeys(metric for system in scored.values() for metric in system.statistics)]
+    rows = []
+    for name, system in scored.items():
+        found = {
+            metric: statistics.by_image.round(4).tolist() for metric, statistics in system.statistics.items()
+        }
+        for row, key in enumerate(system.ids):
+            rows.append(
+                [name, key, systems[name][key], *(found[m][row] if m in found else "" for m in metrics)]
+            )
+    write_csv(path, ["system", "image", "caption", *metrics], rows)

@@ -1,0 +1,163 @@
+"""When a run validates and when it ends: after its updates, within its minutes, or once it has stalled.
+
+fairseq's --patience and --stop-time-hours cut a run off at a high learning rate, and the first forgets its
+count on resuming. `Pacer` moves --max-update instead, and the `linear_to_end` schedule follows it.
+"""
+
+import json
+import logging
+import time
+from dataclasses import asdict, dataclass
+from typing import Any, List, Optional  # noqa: UP035 (fairseq's parser needs `List`)
+
+import torch
+from fairseq.dataclass import FairseqDataclass
+from fairseq.optim.lr_scheduler import FairseqLRScheduler, register_lr_scheduler
+from omegaconf import II
+from torch import distributed
+
+from osct_plugin.errors import require
+from osct_plugin.options import option
+
+logger = logging.getLogger(__name__)
+
+WARM_UP_SHARE = 0.05
+UNTIMED_UPDATES = 2
+"""The first updates of a process allocate memory and capture graphs, so they say little of the rest."""
+
+
+@dataclass
+class PacingConfig(FairseqDataclass):
+    validations: Optional[int] = option(None, "validate and save this many times, evenly over --max-update")
+    stall: Optional[int] = option(
+        None, "after this many --validations without a better score, make the next one the last"
+    )
+    minutes: Optional[float] = option(
+        None, "time the updates, and move --max-update so that they fit in this"
+    )
+    most_updates: Optional[int] = option(None, "the furthest that --minutes may move --max-update")
+
+
+@dataclass
+class Pace:
+    """What a checkpoint keeps, so that a resumed run ends where an unbroken one would."""
+
+    settings: list[float | None]
+    """The flags that set the length. If they change, the run's end is worked out afresh."""
+    last_update: int
+    seconds: float = 0.0
+    validated_at: int = 0
+    best: float | None = None
+    validations_since_best: int = 0
+    stalled: bool = False
+
+
+class Pacer:
+    def __init__(self, cfg: Any, saved: dict[str, Any] | None, updates: int) -> None:
+        """Take the whole config of a run and, if it resumes, its `state_dict` and count of updates."""
+        self._cfg, self._flags, self._updates = cfg, cfg.task, updates
+        planned = cfg.optimization.max_update
+        require(planned > 0, "--validations and --minutes need --max-update, as the length to start from.")
+        self._validations = self._flags.validations or 10
+        settings = [planned, self._flags.minutes, self._flags.most_updates]
+        resumes = saved is not None and saved["settings"] == settings
+        self._pace = Pace(**saved) if saved and resumes else Pace(settings, planned, validated_at=updates)
+        self._start = time.monotonic() - self._pace.seconds
+        self._timed_from, self._timed_since = updates + UNTIMED_UPDATES, self._start
+        self._last_report = 0.0
+        # The ends of epochs would add validations of their own.
+        cfg.dataset.validate_interval = cfg.checkpoint.save_interval = 2**31
+        self._steer_trainer()
+        self._report()
+
+    @staticmethod
+    def is_wanted(flags: PacingConfig) -> bool:
+        given = [flags.validations, flags.stall, flags.minutes, flags.most_updates]
+        require(
+            all(value is None or value > 0 for value in given),
+            "--validations, --stall, --minutes and --most-updates must be above 0.",
+        )
+        return any(given)
+
+    def after_update(self, updates: int) -> None:
+        self._updates = updates
+        now = time.monotonic()
+        if updates == self._timed_from:
+            self._timed_since = now
+        elif updates > self._timed_from and self._flags.minutes:
+            self._fit_to_minutes(now)
+        self._steer_trainer()
+        if now - self._last_report >= 1:
+            self._report()
+
+    def after_validation(self, score: float) -> None:
+        pace = self._pace
+        direction = 1 if self._cfg.checkpoint.maximize_best_checkpoint_metric else -1
+        if pace.best is None or direction * score > direction * pace.best:
+            pace.best, pace.validations_since_best = score, 0
+        else:
+            pace.validations_since_best += 1
+        pace.validated_at = self._updates
+        cool_down_end = self._updates + self._interval() // 2 + 1
+        if pace.validations_since_best == self._flags.stall and cool_down_end < pace.last_update:
+            pace.last_update, pace.stalled = cool_down_end, True
+            logger.info(f"Validation has stalled, so the run ends at update {pace.last_update}.")
+        self._report()
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self._pace) | {"seconds": time.monotonic() - self._start}
+
+    def _fit_to_minutes(self, now: float) -> None:
+        seconds_an_update = (now - self._timed_since) / (self._updates - self._timed_from)
+        seconds_left = max(0.0, 60 * self._flags.minutes - (now - self._start))
+        last = self._updates + int(seconds_left / seconds_an_update)
+        if distributed.is_initialized():
+            # Each rank has its own clock, and all must stop together.
+            agreed = torch.tensor(last, device="cuda" if distributed.get_backend() == "nccl" else "cpu")
+            distributed.broadcast(agreed, src=0)
+            last = int(agreed)
+        limit = self._pace.last_update if self._pace.stalled else self._flags.most_updates
+        self._pace.last_update = min(last, limit or last)
+
+    def _interval(self) -> int:
+        return max(1, self._pace.last_update // self._validations)
+
+    def _steer_trainer(self) -> None:
+        """fairseq reads these settings after every update."""
+        last, interval = self._pace.last_update, self._interval()
+        due = max(self._updates, self._pace.validated_at + interval)
+        if self._pace.stalled or last - due < interval / 2:
+            due = last
+        self._cfg.optimization.max_update = last
+        self._cfg.dataset.validate_interval_updates = self._cfg.checkpoint.save_interval_updates = due
+
+    def _report(self) -> None:
+        """`osct train` draws its progress bar from these lines."""
+        self._last_report = time.monotonic()
+        figures = {
+            "updates": self._updates,
+            "last_update": self._pace.last_update,
+            "seconds": round(self._last_report - self._start, 1),
+            "best": self._pace.best,
+            "stalled": self._pace.stalled,
+        }
+        logger.info(f"progress {json.dumps(figures)}")
+
+
+@dataclass
+class LinearToEndConfig(FairseqDataclass):
+    lr: List[float] = II("optimization.lr")  # noqa: UP006
+    max_update: int = II("optimization.max_update")
+
+
+@register_lr_scheduler("linear_to_end", dataclass=LinearToEndConfig)
+class LinearToEnd(FairseqLRScheduler):
+    """Rises for a twentieth of the run, then falls to 0 at --max-update, wherever that has been moved."""
+
+    def step_update(self, num_updates: int) -> float:
+        require(self.cfg.max_update > 0, "--lr-scheduler linear_to_end needs --max-update.")
+        rising = (num_updates + 1) / self.cfg.max_update / WARM_UP_SHARE
+        falling = (1 - num_updates / self.cfg.max_update) / (1 - WARM_UP_SHARE)
+        rate = self.cfg.lr[0] * max(0.0, min(rising, falling, 1.0))
+        self.optimizer.set_lr(rate)
+        return rate
