@@ -58,7 +58,7 @@ def test_a_stall_ends_the_run_with_its_rate_at_the_bottom_even_across_a_resume(r
 def test_a_budget_holds_though_the_guess_is_wrong_and_the_machine_slows(run, guess):
     result = run(float, lambda update: 0.1 if update < 1000 else 0.3, guess, minutes=5, validations=10)
     assert result.seconds == pytest.approx(300, abs=1) and result.rates[-1] < 0.01
-    assert 8 <= len(result.validated) <= 11
+    assert 6 <= len(result.validated) <= 11 and result.validated[0] > 100
 
 
 def test_a_resumed_budget_counts_the_time_before_and_a_cap_holds(run):

@@ -156,7 +156,7 @@ class _Planner:
         # Less data gets smaller batches and more epochs. More data fills the GPUs.
         ranks = max(1, self.machine.gpus)
         growth = min(max(math.sqrt(scale), 0.25 if role != "rl" else 0.5), ranks)
-        batch_size = ranks * max(1, round(usual["batch_size"] * growth / ranks))
+        batch_size = ranks * math.ceil(round(usual["batch_size"] * growth) / ranks)
         rate = float(usual["rate"]) * sizing["rate"] * math.sqrt(min(growth, 1 if size != "full" else 4))
         epochs = usual["epochs"] / scale ** (1 / 3)
         if self.machine.gpus and scale > 1:

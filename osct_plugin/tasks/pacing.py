@@ -126,7 +126,8 @@ class Pacer:
         """fairseq reads these settings after every update."""
         last, interval = self._pace.last_update, self._interval()
         due = max(self._updates, self._pace.validated_at + interval)
-        if self._pace.stalled or last - due < interval / 2:
+        is_guess = self._flags.minutes and self._updates <= self._timed_from
+        if is_guess or self._pace.stalled or last - due < interval / 2:
             due = last
         self._cfg.optimization.max_update = last
         self._cfg.dataset.validate_interval_updates = self._cfg.checkpoint.save_interval_updates = due
