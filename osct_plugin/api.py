@@ -10,6 +10,7 @@ from osct_plugin.cli import prepare as prepare_command
 from osct_plugin.cli import score as score_command
 from osct_plugin.cli import train as train_command
 from osct_plugin.errors import UserError, file_errors_explained
+from osct_plugin.options import flag_of
 
 AnyPath = str | os.PathLike[str]
 _JOINED_BY_COMMAS = ("metrics",)
@@ -47,7 +48,7 @@ def _call(command: ModuleType, positional: list[AnyPath], options: dict[str, Any
     """The command's own parser checks the options, so both ways of calling accept the same."""
     words = []
     for name, value in options.items():
-        flag = f"--{name.rstrip('_').replace('_', '-')}"
+        flag = flag_of(name.rstrip("_"))
         if value is True:
             words.append(flag)
         elif isinstance(value, (list, tuple)) and name in _JOINED_BY_COMMAS:

@@ -13,3 +13,7 @@ def with_defaults(config: type, name: str, **defaults: Any) -> type:
     fields = config.__dataclass_fields__  # type: ignore[attr-defined]
     changed = [(key, fields[key].type, option(new, **fields[key].metadata)) for key, new in defaults.items()]
     return make_dataclass(name, changed, bases=(config,))
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 import osct_plugin.register  # noqa: F401
 from helpers import HOSTILE, PLUGIN, osct, train, trained, write_animals
 from osct_plugin.cli.main import main
-from osct_plugin.data.spreadsheet import write_csv
+from osct_plugin.files import write_csv
 from programs import command, compose_faster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)

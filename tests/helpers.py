@@ -15,11 +15,12 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from omegaconf import OmegaConf, open_dict
 
 from osct_plugin.cli.main import main
-from osct_plugin.data import tokeniser
-from osct_plugin.data.captions import SPLITS, CaptionedImage
-from osct_plugin.data.features import FeatureSource
-from osct_plugin.data.prepare import TextSummary, write_folder
+from osct_plugin.data.writing import TextSummary, write_folder
 from osct_plugin.models.packing import Packing
+from osct_plugin.rl.policy import Policy
+from osct_plugin.sources.example import SPLITS, Example
+from osct_plugin.sources.regions import FeatureSource, Regions
+from osct_plugin.text import ptb
 from programs import command
 
 ROOT = Path(__file__).parent.parent
@@ -43,18 +44,21 @@ class OffTheCpu(torch.Tensor):
 def write_data(path, references, features, max_length=12, words=None):
     """Write a DATA folder from {split: each image's references} and {split: each image's regions}."""
     images = [
-        CaptionedImage(f"{split}{row}", texts, split=split)
+        Example(f"{split}{row}", texts, split=split)
         for split in SPLITS
         for row, texts in enumerate(references.get(split, []))
     ]
     regions = [array for split in SPLITS for array in features.get(split, [])]
-    tokens = [
-        token for image in references["train"] for text in image for token in tokeniser.model_tokens(text)
-    ]
+    tokens = [token for image in references["train"] for text in image for token in ptb.model_tokens(text)]
     counts = {split: {"images": len(texts)} for split, texts in references.items()}
     text = TextSummary(Counter(words or tokens), max_length, counts)
-    write_folder(path, images, text, FeatureSource.of_arrays(regions))
+    write_folder(path, images, text, features_of(regions))
     return path
+
+
+def features_of(regions):
+    shapes = [*map(len, regions)], regions[0].shape[1]
+    return FeatureSource({"name": "synthetic"}, *shapes, False, lambda start: map(Regions, regions[start:]))
 
 
 def contents(folder):
@@ -143,12 +147,18 @@ def generate(run, sample, models=None, **options):
 def log_policy(model, words, context, temperature=1):
     """The log-distribution (images, samples, length, vocabulary) that each word faced, in plain steps."""
     packing = Packing(words.shape)
-    logits = model.decoder.policy_logits(model.decoder.along(words, context, packing), temperature)
+    logits = model.decoder.policy_logits(model.decoder.hidden_states(words, context, packing), temperature)
     return packing.unpack(logits.float().log_softmax(dim=1))
 
 
 def policy_gradient(run, sample):
-    return run.criterion.policy_gradient(run.model, run.model.context(sample["net_input"]), sample)
+    behaviour = run.task.behaviour and run.criterion.policy(run.task.behaviour.model, sample)
+    loss, _, sums = run.criterion.policy_gradient(run.criterion.policy(run.model, sample), behaviour, sample)
+    return loss, sums
+
+
+def policy_of(model, sample, temperature=1):
+    return Policy(model.decoder, model.context(sample["net_input"]), temperature)
 
 
 def save_checkpoint(run, path):

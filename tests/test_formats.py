@@ -14,7 +14,7 @@ import torch
 from helpers import PLUGIN, ROOT, build, logged, train
 from osct_plugin import CaptionModel
 from osct_plugin.data.features import FeatureFile
-from osct_plugin.data.history import read_history
+from osct_plugin.history import read_history
 from osct_plugin.web.study import Study
 from programs import command
 

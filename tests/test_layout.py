@@ -1,35 +1,44 @@
+"""Which parts of the package may know of which."""
+
+import ast
 import re
 
 from helpers import ROOT
 from programs import command
 
-LAYERS = [
-    "__init__",
-    "api",
-    "cli",
-    "pipeline",
-    "web",
-    "inference",
-    "register",
-    "criterions",
-    "tasks",
-    "rl",
-    "models",
-    "priors",
-]
-LAYERS += ["metrics", "data", "compat", "hardware", "progress", "options", "errors"]
+PACKAGE = ROOT / "osct_plugin"
+LAYERS = ["__init__", "api", "cli", "pipeline", "web", "inference", "register", "criterions", "tasks"]
+LAYERS += ["rl", "rewards", "models", "priors", "metrics", "data", "vision", "sources", "text", "compat"]
+LAYERS += ["history", "devices", "files", "progress", "options", "limits", "errors"]
+
+
+def loaded_by(modules):
+    return command("python", "-c", f"import sys, {', '.join(modules)}; print(*sys.modules)").stdout.split()
 
 
 def test_imports_point_downwards():
-    for path in (ROOT / "osct_plugin").rglob("*.py"):
-        layer = path.relative_to(ROOT).parts[1].removesuffix(".py")
+    for path in PACKAGE.rglob("*.py"):
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for imported in re.findall(r"(?:from|import) osct_plugin(?:\.| import )([a-z]+)", path.read_text()):
             assert LAYERS.index(imported) >= LAYERS.index(layer), f"{path} imports {imported}"
 
 
 def test_scoring_loads_no_torch():
-    modules = (
-        "osct_plugin.cli.main, osct_plugin.metrics.scores, osct_plugin.web.report, osct_plugin.web.server"
+    loaded = loaded_by(
+        f"osct_plugin.{name}" for name in ("cli.main", "pipeline.score", "web.report", "web.server")
     )
-    loaded = command("python", "-c", f"import sys, {modules}; print(*sys.modules)").stdout.split()
     assert "osct_plugin.metrics.scores" in loaded and "torch" not in loaded
+
+
+def test_the_plain_layers_load_no_fairseq():
+    layers = ("rl", "rewards", "metrics", "text", "vision", "sources")
+    paths = [path for layer in layers for path in (PACKAGE / layer).rglob("[!_]*.py")]
+    loaded = loaded_by(".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths)
+    assert "osct_plugin.rl.rollout" in loaded and "fairseq" not in loaded
+
+
+def test_no_criterion_assigns_to_the_task():
+    trees = [ast.parse(path.read_text()) for path in (PACKAGE / "criterions").glob("*.py")]
+    attributes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    assigned = [ast.unparse(node) for node in attributes if isinstance(node.ctx, ast.Store)]
+    assert assigned and not [name for name in assigned if "task." in name]

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import fields
 from typing import TypeVar
 
-from osct_plugin.data.captions import Columns
 from osct_plugin.metrics.names import ALL_METRICS, BLEU
+from osct_plugin.sources.captions.record import Columns
 
 Options = TypeVar("Options")
 

@@ -4,25 +4,17 @@ import json
 import logging
 import os
 from argparse import ArgumentParser, Namespace
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from osct_plugin.cli.arguments import positive
-from osct_plugin.data.image_names import files_below, is_photo
+from osct_plugin.cli.arguments import options_from, positive
 from osct_plugin.errors import UserError, require
+from osct_plugin.options import flag_of
+from osct_plugin.priors.settings import RULE_DEFAULTS, PriorSettings
+from osct_plugin.sources.image_names import files_below, is_photo
 
 logger = logging.getLogger(__name__)
-
-_PRIOR_FLAGS: dict[str, dict[str, Any]] = {
-    "prior": {"metavar": "KIND", "help": "none, ngram, kenlm or neural"},
-    "prior_path": {"metavar": "PATH"},
-    "prior_order": {"type": int, "metavar": "N"},
-    "prior_min_count": {"type": int, "metavar": "N"},
-    "prior_threshold": {"type": float, "metavar": "P"},
-    "prior_threshold_cap": {"type": float, "metavar": "P"},
-    "repetition": {"choices": ["none", "ban", "penalty"]},
-    "repetition_penalty": {"type": float, "metavar": "X"},
-}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,14 +23,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("inputs", nargs="+", metavar="IMAGE_OR_DIR", help="photos, folders of them, or files of features")
     add("--beam", type=positive, metavar="N", help="1 is greedy (default: 5, or --nbest if that is more)")
     add("--nbest", type=positive, default=1, metavar="N", help="print the N best texts")
-    add(
-        "--no-repeat-ngram-size", type=positive, default=0, metavar="N", help="never repeat N tokens in a row"
-    )
+    add("--no-repeat-ngram-size", type=positive, default=0, metavar="N", help="never repeat an N-gram")
     add("--extractor", metavar="NAME", help="the model's own extractor, if its folder has moved")
     add("--json", action="store_true", help='print [{"image", "caption"}], in input order')
     group = parser.add_argument_group("prior", "As in fairseq-generate. The default is the checkpoint's own.")
-    for name, options in _PRIOR_FLAGS.items():
-        group.add_argument(f"--{name.replace('_', '-')}", **options)
+    for setting in fields(PriorSettings):
+        choices = [*RULE_DEFAULTS] if setting.name == "repetition" else None
+        value_type = get_args(setting.type)[0]
+        group.add_argument(flag_of(setting.name), type=value_type, choices=choices, **setting.metadata)
 
 
 def run(args: Namespace) -> None:
@@ -48,27 +40,20 @@ def run(args: Namespace) -> None:
 
     for name in ("fairseq", "osct_plugin.tasks"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    model = CaptionModel(
-        args.model, extractor=args.extractor, **{name: vars(args)[name] for name in _PRIOR_FLAGS}
-    )
+    model = CaptionModel(args.model, extractor=args.extractor, **asdict(options_from(args, PriorSettings)))
     faults: list[UserError] = []
     inputs = [found for given in args.inputs for found in _expand(given, model.takes_photos, faults)]
-    found = model._search(
-        [image for _, image in inputs], args.nbest, args.beam or max(5, args.nbest), args.no_repeat_ngram_size
-    )
-    records = []
-    for (name, _), texts in zip(
-        inputs, tqdm(found, total=len(inputs), unit="image", delay=3, disable=None), strict=True
-    ):
+    beam = args.beam or max(5, args.nbest)
+    found = model._search([image for _, image in inputs], args.nbest, beam, args.no_repeat_ngram_size)
+    records: list[dict[str, Any]] = []
+    progress = tqdm(found, total=len(inputs), unit="image", delay=3, disable=None)
+    for (name, _), texts in zip(inputs, progress, strict=True):
         if isinstance(texts, UserError):
             _note(texts, faults)
         elif args.json:
-            nbest = (
-                {"nbest": [{"caption": one.text, "score": one.score} for one in texts]}
-                if args.nbest > 1
-                else {}
-            )
-            records.append({"image": name, "caption": texts[0].text, **nbest})
+            records.append({"image": name, "caption": texts[0].text})
+            if args.nbest > 1:
+                records[-1]["nbest"] = [{"caption": one.text, "score": one.score} for one in texts]
         else:
             shown = name if name.isprintable() else ascii(name)
             for one in texts:
@@ -80,7 +65,7 @@ def run(args: Namespace) -> None:
 
 def _expand(given: str, takes_photos: bool, faults: list[UserError]) -> list[tuple[str, Any]]:
     """Each image that an argument stands for, with its name."""
-    from osct_plugin.data.importers.sources import index_features, is_feature_file
+    from osct_plugin.sources.features.index import index_features, is_feature_file
 
     paths = [given]
     if Path(given).is_dir():

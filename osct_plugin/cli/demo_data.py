@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from osct_plugin.data.demo import write_demo
+    from osct_plugin.sources.demo import write_demo
 
     write_demo(args.folder, args.scenes, args.seed)
     print(f"Wrote {args.scenes:,} scenes to {args.folder}")

@@ -13,11 +13,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from osct_plugin.data.folder import DataFolder
-    from osct_plugin.data.text_files import replacing
-    from osct_plugin.data.tokeniser import model_tokens
+    from osct_plugin.files import replacing
     from osct_plugin.priors.kneser_ney import arpa_lines
 
-    texts = [text for image in DataFolder(args.data).images("train") for text in image.references]
+    data = DataFolder(args.data)
+    texts = [text for example in data.examples("train") for text in example.references]
     with replacing(args.out) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(f"{line}\n" for line in arpa_lines(map(model_tokens, texts), args.order))
+        file.writelines(
+            f"{line}\n" for line in arpa_lines(map(data.vocabulary().tokenise, texts), args.order)
+        )
     print(f"Wrote {args.out}, from {len(texts):,} references")

@@ -13,7 +13,5 @@ def run(args: Namespace) -> None:
     from osct_plugin.inference.export import export
 
     export(args.model, args.out)
-    print(
-        f"Wrote {args.out}: {args.out.stat().st_size / 1e6:.1f} MB, "
-        f"from {args.model.stat().st_size / 1e6:.1f} MB"
-    )
+    after, before = (path.stat().st_size / 1e6 for path in (args.out, args.model))
+    print(f"Wrote {args.out}: {after:.1f} MB, from {before:.1f} MB")

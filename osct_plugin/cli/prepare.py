@@ -11,9 +11,7 @@ from osct_plugin.pipeline.prepare import MIN_COUNT, Prepared, PrepareOptions, pr
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "source", type=Path, metavar="SOURCE", help="a caption file or dataset folder; its format is detected"
-    )
+    add("source", type=Path, metavar="SOURCE", help="a caption file or dataset folder, in any format")
     add("--out", type=Path, required=True, metavar="DATA", help="the folder to write")
     add_options(parser, planned=False)
 
@@ -33,13 +31,8 @@ def add_options(parser: ArgumentParser, planned: bool) -> None:
     add_column_arguments(captions)
     add = captions.add_argument
     add("--no-restval", action="store_true", help="leave Karpathy's restval images out of training")
-    add(
-        "--min-count",
-        type=positive,
-        default=None if planned else MIN_COUNT,
-        metavar="N",
-        help=f"rarer words are unknown {default(MIN_COUNT)}",
-    )
+    min_count, about = None if planned else MIN_COUNT, f"rarer words are unknown {default(MIN_COUNT)}"
+    add("--min-count", type=positive, default=min_count, metavar="N", help=about)
     add("--max-length", type=positive, metavar="N", help="in tokens (default: fits 99.5%% of the references)")
     add("--join-captions", action="store_true", help="join an image's captions into one long reference")
 
@@ -59,18 +52,10 @@ def add_options(parser: ArgumentParser, planned: bool) -> None:
     add("--grid", type=positive, metavar="N", help="keep N x N regions (default: 3)")
     add("--pooling", choices=["mean", "max"], help="within a cell of the grid (default: mean)")
     add("--regions", type=positive, metavar="N", help="keep a detector's N surest regions (default: 50)")
-    add(
-        "--extractor-precision",
-        choices=["float32", "auto"],
-        help=f"auto is bfloat16 where the hardware has it {default('float32')}",
-    )
-    add(
-        "--features",
-        type=Path,
-        nargs="+",
-        metavar="PATH",
-        help="import TSV, NumPy or HDF5 files or folders, or reuse a DATA folder's",
-    )
+    about = f"auto is bfloat16 where the hardware has it {default('float32')}"
+    add("--extractor-precision", choices=["float32", "auto"], help=about)
+    about = "import TSV, NumPy or HDF5 files or folders, or reuse a DATA folder's"
+    add("--features", type=Path, nargs="+", metavar="PATH", help=about)
     add("--feature-lists", type=Path, nargs="+", metavar="FILE", help="each DenseCap file's list of paths")
 
 

@@ -3,29 +3,42 @@
 import logging
 import socket
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from tabulate import tabulate
 
 from osct_plugin.cli.arguments import add_column_arguments, columns_of, positive, whole
-from osct_plugin.data.hypotheses import HypothesisFile, short_names
-from osct_plugin.data.image_names import find_images
 from osct_plugin.data.references import read_references
-from osct_plugin.data.spreadsheet import write_csv
 from osct_plugin.errors import UserError, require
+from osct_plugin.files import write_csv
+from osct_plugin.sources.hypotheses import HypothesisFile, short_names
+from osct_plugin.sources.image_names import find_images
+
+_VOTE_COLUMNS = (
+    "rater",
+    "image",
+    "system_a",
+    "text_a",
+    "system_b",
+    "text_b",
+    "shown_first",
+    "better",
+    "time",
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     steps = parser.add_subparsers(title="steps", metavar="STEP", required=True)
-    new, serve, results = parsers = [
-        steps.add_parser(step.__name__[1:], help=step.__doc__, description=step.__doc__) for step in _STEPS
-    ]
-    for step, own in zip(_STEPS, parsers, strict=True):
-        own.add_argument("study", type=Path, metavar="STUDY", help="the study's SQLite file")
-        own.set_defaults(step=step)
 
+    def add_step(name: str, step: Callable[[Namespace], None]) -> ArgumentParser:
+        step_parser = steps.add_parser(name, help=step.__doc__, description=step.__doc__)
+        step_parser.add_argument("study", type=Path, metavar="STUDY", help="the study's SQLite file")
+        step_parser.set_defaults(step=step)
+        return step_parser
+
+    new, serve, results = add_step("new", _new), add_step("serve", _serve), add_step("results", _results)
     add = new.add_argument
     add("--references", type=Path, required=True, metavar="R", help="a DATA folder or a caption file")
     add("--hypotheses", type=Path, nargs=2, required=True, metavar=("A", "B"), help="as in osct score")
@@ -35,9 +48,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--count", type=positive, default=200, metavar="N", help="images to draw (default: %(default)s)")
     add("--seed", type=whole, default=1, help="for the images and the orders (default: %(default)s)")
 
-    serve.add_argument(
-        "--host", default="127.0.0.1", help="default: %(default)s, which only this machine reaches"
-    )
+    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s, this machine alone")
     serve.add_argument("--port", type=whole, default=8000, help="default: %(default)s; 0 takes a free one")
     results.add_argument("--csv", type=Path, metavar="FILE.csv", help="write every vote")
 
@@ -53,16 +64,13 @@ def _new(args: Namespace) -> None:
 
     files, source = [*map(HypothesisFile, args.hypotheses)], args.references
     images = read_references(source, args.split, files, columns_of(args)).images
-    systems = {
-        name: file.captions(images) for name, file in zip(short_names(args.hypotheses), files, strict=True)
-    }
+    names = short_names(args.hypotheses)
+    systems = {name: file.captions(images) for name, file in zip(names, files, strict=True)}
     if args.images or not is_data_folder(source):
         root = args.images or (source if source.is_dir() else source.parent)
         paths = find_images(root, [image.file or image.id for image in images.values()])
-        images = {
-            key: replace(images[key], file=str(path) if path else None)
-            for key, path in zip(images, paths, strict=True)
-        }
+        for image, path in zip(images.values(), paths, strict=True):
+            image.file = str(path) if path else None
     create_study(args.study, images, systems, args.count, args.seed)
     print(f"Wrote {args.study}: {' against '.join(systems)}, on {len(Study(args.study)):,} images")
 
@@ -108,29 +116,11 @@ def _results(args: Namespace) -> None:
     ]
     print(tabulate(rows, ["", "votes", "%", "95% interval"], floatfmt=".1f", missingval="-"))
     if args.csv:
-        require(
-            args.csv.resolve() != args.study.resolve(), "--csv would overwrite the study. Name another file."
-        )
-        header = [
-            "rater",
-            "image",
-            "system_a",
-            "text_a",
-            "system_b",
-            "text_b",
-            "shown_first",
-            "better",
-            "time",
-        ]
+        if args.csv.resolve() == args.study.resolve():
+            raise UserError("--csv would overwrite the study. Name another.")
         better = {1: "a", 0: "tie", -1: "b"}
-        write_csv(
-            args.csv,
-            header,
-            (
-                (rater, image, a, text_a, b, text_b, "a" if a_first else "b", better[outcome], time)
-                for rater, image, text_a, text_b, a_first, outcome, time in votes
-            ),
-        )
-
-
-_STEPS = (_new, _serve, _results)
+        lines = [
+            (rater, image, a, text_a, b, text_b, "a" if a_first else "b", better[outcome], time)
+            for rater, image, text_a, text_b, a_first, outcome, time in votes
+        ]
+        write_csv(args.csv, _VOTE_COLUMNS, lines)

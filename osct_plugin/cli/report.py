@@ -4,32 +4,21 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from osct_plugin.cli.arguments import metric_names, positive, whole
-from osct_plugin.data.captions import SPLITS
-from osct_plugin.data.text_files import write_text
 from osct_plugin.errors import require
+from osct_plugin.files import write_text
 from osct_plugin.metrics.names import QUICK_METRICS
+from osct_plugin.sources.example import SPLITS
 from osct_plugin.web import GALLERY
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "runs",
-        type=Path,
-        nargs="+",
-        metavar="RUN",
-        help="a --save-dir, or a folder of them such as osct train's",
-    )
+    add("runs", type=Path, nargs="+", metavar="RUN", help="the --out of osct train, or a --save-dir")
     add("--out", type=Path, required=True, metavar="FILE.html", help="the file to write")
     add("--split", choices=SPLITS, default="test", help="reads generate-SPLIT.txt (default: %(default)s)")
     add("--data", type=Path, metavar="DATA", help="the DATA folder, if it has moved since training")
-    add(
-        "--metrics",
-        type=metric_names,
-        default=",".join(QUICK_METRICS),
-        metavar="M,M",
-        help="as in osct score (default: %(default)s)",
-    )
+    quick = ",".join(QUICK_METRICS)
+    add("--metrics", type=metric_names, default=quick, metavar="M,M", help=f"as in osct score ({quick})")
     add(
         "--gallery", type=positive, default=GALLERY, metavar="N", help="images to show (default: %(default)s)"
     )

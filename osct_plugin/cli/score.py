@@ -18,35 +18,15 @@ if TYPE_CHECKING:
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--references", type=Path, required=True, metavar="R", help="a DATA folder or a caption file")
-    add(
-        "--hypotheses",
-        type=Path,
-        nargs="+",
-        required=True,
-        metavar="H",
-        help="fairseq-generate output or a caption file, for each system; "
-        "the rest are compared with the first",
-    )
+    about = "each system's fairseq-generate output or caption file; the rest are compared with the first"
+    add("--hypotheses", type=Path, nargs="+", required=True, metavar="H", help=about)
     add("--split", metavar="S", help="train, valid or test (default for DATA: the one generated, or test)")
     add_column_arguments(parser)
-    add(
-        "--metrics",
-        type=metric_names,
-        default=METRICS,
-        metavar="M,M",
-        help=f"all, or among {', '.join(ALL_METRICS)}",
-    )
-    add(
-        "--cider-corpus", type=Path, metavar="R", help="take CIDEr's document frequencies from these captions"
-    )
+    known = ", ".join(ALL_METRICS)
+    add("--metrics", type=metric_names, default=METRICS, metavar="M,M", help=f"all, or among {known}")
+    add("--cider-corpus", type=Path, metavar="R", help="take CIDEr's document frequencies from these texts")
     add("--perplexity-lm", type=Path, metavar="FILE", help="a KenLM model, for the texts' perplexity")
-    add(
-        "--resamples",
-        type=positive,
-        default=1000,
-        metavar="N",
-        help="of the bootstrap (default: %(default)s)",
-    )
+    add("--resamples", type=positive, default=1000, metavar="N", help="of the bootstrap (default: 1000)")
     add("--seed", type=whole, default=1, help="of the bootstrap (default: %(default)s)")
 
     add = parser.add_argument_group("output").add_argument

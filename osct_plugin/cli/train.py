@@ -11,8 +11,8 @@ from tabulate import tabulate
 
 from osct_plugin.cli import prepare
 from osct_plugin.cli.arguments import above_zero, options_from
-from osct_plugin.data.readable import readable
 from osct_plugin.progress import say, wrapped
+from osct_plugin.text.readable import readable
 
 if TYPE_CHECKING:
     from osct_plugin.pipeline.outcome import Outcome
@@ -25,26 +25,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("source", type=Path, metavar="SOURCE", help="a caption file, a dataset folder or a DATA folder")
     add("--out", type=Path, metavar="RUN", help="the folder to write (default: runs/ and SOURCE's name)")
-    add(
-        "--model",
-        metavar="NAME",
-        help="an architecture, such as meshed_transformer or convcap; "
-        "add _tiny, _small or _full to fix its size (default: the plan chooses)",
-    )
+    about = "an architecture, such as convcap; _tiny, _small or _full after it fixes its size"
+    add("--model", metavar="NAME", help=about)
     add("--minutes", type=above_zero, metavar="N", help="a budget for all that follows feature extraction")
-    add(
-        "--effort",
-        type=above_zero,
-        default=1.0,
-        metavar="X",
-        help="plan X times the usual updates; unlike --minutes, this repeats exactly (default: 1)",
-    )
-    add(
-        "--recipe",
-        choices=["default", "paper"],
-        default="default",
-        help="paper is the exact RL of the off-policy paper, by Yan et al.",
-    )
+    add("--effort", type=above_zero, default=1.0, metavar="X", help="plan X times the usual work")
+    about = "paper is the exact RL of the off-policy paper, by Yan et al."
+    add("--recipe", choices=["default", "paper"], default="default", help=about)
     add("--dry-run", action="store_true", help="print the plan and its commands, and write nothing")
     add("--json", action="store_true", help="print the results, or the plan, as JSON")
     prepare.add_options(parser, planned=True)

@@ -1,17 +1,20 @@
-"""One function for each fault. `tests/test_compat.py` shows the fault that each one mends."""
+"""One function for each fault. `tests/compat` shows the fault that each one mends."""
 
 import argparse
 import dataclasses
 import importlib
 import os
 import types
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.machinery import FileFinder
 from pathlib import Path
 from typing import Any
 
-from osct_plugin.errors import UserError, report_user_errors
+from osct_plugin.errors import report_user_errors
+from osct_plugin.files import replacing
+
+_AFTER_FAILED_SAVE = (
+    "Earlier checkpoints are whole. Free some space, and run the same command again to resume."
+)
 
 
 def hash_config_dataclasses() -> None:
@@ -85,7 +88,7 @@ def copy_checkpoints_atomically() -> None:
     def copy(src_path: str, dst_path: str, overwrite: bool = False) -> bool:
         if not PathManager.supports_rename(dst_path):
             return bool(copy_in_place(src_path, dst_path, overwrite))
-        with _replacing(dst_path) as partial:
+        with replacing(Path(dst_path), _AFTER_FAILED_SAVE) as partial:
             return bool(copy_in_place(src_path, str(partial), True))
 
     PathManager.copy = staticmethod(copy)
@@ -102,28 +105,7 @@ def explain_failed_saves() -> None:
     def save(obj: Any, filename: str, async_write: bool = False) -> None:
         if async_write or not PathManager.supports_rename(filename):
             return save_anywhere(obj, filename, async_write)
-        with _replacing(filename) as partial, partial.open("wb") as file:
+        with replacing(Path(filename), _AFTER_FAILED_SAVE) as partial, partial.open("wb") as file:
             torch.save(obj, file)
 
     checkpoint_utils.torch_persistent_save = save
-
-
-@contextmanager
-def _replacing(checkpoint: str) -> Iterator[Path]:
-    partial = Path(f"{checkpoint}.tmp")
-    try:
-        yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(checkpoint)
-    except (OSError, RuntimeError) as error:
-        # torch's writer raises its own error over the operating system's.
-        cause = error if isinstance(error, OSError) else error.__context__
-        if not isinstance(cause, OSError):
-            raise
-        raise UserError(
-            f"Cannot write {checkpoint}: {cause.strerror}. Earlier checkpoints are whole. "
-            "Free some space, and run the same command again to resume."
-        ) from error
-    finally:
-        partial.unlink(missing_ok=True)

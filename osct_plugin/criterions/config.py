@@ -7,7 +7,10 @@ from fairseq.dataclass import ChoiceEnum, FairseqDataclass
 
 from osct_plugin.errors import require
 from osct_plugin.options import option
+from osct_plugin.rewards.ngrams import EVALUATION_SIGMA
+from osct_plugin.rewards.reward import RewardSettings
 from osct_plugin.rl.estimators import Weighting
+from osct_plugin.tasks.training_run import RlNeeds
 
 BASELINES: Any = ChoiceEnum(["leave_one_out", "target_greedy", "behaviour_greedy"])
 KEPT_SAMPLES: Any = ChoiceEnum(["all", "extremes", "best"])
@@ -21,24 +24,16 @@ SCOPES: Any = ChoiceEnum(["token", "sequence"])
 @dataclass
 class SelfCriticalConfig(FairseqDataclass):
     samples: int = option(16, "texts drawn for each image")
-    keep_samples: KEPT_SAMPLES = option(
-        "extremes", "learn from all of an image's samples, from its best and worst few, or only from its best"
-    )
+    keep_samples: KEPT_SAMPLES = option("extremes", "learn from all, the best and worst, or the best")
     extremes: int = option(5, "how many --keep-samples extremes keeps; the best get the odd one")
     baseline: BASELINES = option(
         "leave_one_out",
         "what a sample's reward is compared with: the mean of the image's other samples, "
         "or the reward of the target's or the behaviour policy's greedy text",
     )
-    rl_weight: float = option(
-        0.9, "alpha: the policy gradient's share of the loss; the rest is cross-entropy"
-    )
-    policy_temperature: float = option(
-        0.5, "divides both policies' logits in RL; below 1, samples lie nearer the greedy text"
-    )
-    prior_gradient: GRADIENTS = option(
-        "masked", "under a prior, take the gradient through the masked softmax or through the model's own"
-    )
+    rl_weight: float = option(0.9, "alpha: the policy gradient's share; the rest is cross-entropy")
+    policy_temperature: float = option(0.5, "divides both policies' logits; lower is nearer greedy")
+    prior_gradient: GRADIENTS = option("masked", "which softmax a prior's gradient goes through")
     reward_sigma: Optional[float] = option(
         None,
         "sigma: the width of CIDEr-D's length penalty (default: a sixth of the length limit, or at least 6)",
@@ -49,24 +44,27 @@ class SelfCriticalConfig(FairseqDataclass):
 
 @dataclass
 class OffPolicyConfig(SelfCriticalConfig):
-    behaviour_path: Optional[str] = option(
-        None, "checkpoint of the behaviour policy b, which draws the samples"
-    )
+    behaviour_path: Optional[str] = option(None, "checkpoint of b, the policy that draws the samples")
     behaviour_mode: BEHAVIOUR_MODES = option("tracking", "distil b from the target at every update, or not")
     tracking_lr_scale: float = option(10.0, "b's learning rate, as a multiple of the target's")
     ratio: RATIOS = option("is", "each token's ratio: pi / b, or pi / (lambda pi + (1 - lambda) b)")
     ris_lambda: float = option(0.5, "lambda, for --ratio ris")
     truncation: TRUNCATIONS = option("cap", "floor is max(c, ratio) and cap is min(c, ratio)")
-    truncate_at: float = option(
-        1.0, "c; the paper's TRIS is --ratio ris --truncation floor --truncate-at 0.95"
-    )
-    weight_scope: SCOPES = option(
-        "token", "weight a token by its own ratio, or by its text's product of them"
-    )
+    truncate_at: float = option(1.0, "c; the paper's TRIS is --ratio ris with a floor at 0.95")
+    weight_scope: SCOPES = option("token", "weight by the token's ratio, or its text's product")
     kl_weight: float = option(0.0, "beta: the weight of the KL-control term, log b - log pi")
 
 
-def check_options(cfg: SelfCriticalConfig) -> None:
+def rl_needs(cfg: SelfCriticalConfig, max_length: int, default_prior: str) -> RlNeeds:
+    _check_options(cfg)
+    # Among long samples, a narrow penalty would rank by the luck of their length.
+    sigma = cfg.reward_sigma or max(EVALUATION_SIGMA, max_length // 6)
+    return RlNeeds(
+        RewardSettings(sigma, not cfg.reward_without_end_token, cfg.reward_bleu_weight), default_prior
+    )
+
+
+def _check_options(cfg: SelfCriticalConfig) -> None:
     require(cfg.samples >= 1, "--samples must be at least 1.")
     require(
         cfg.samples >= 2 or cfg.baseline != "leave_one_out",

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -12,19 +11,19 @@ from fairseq.criterions import FairseqCriterion, register_criterion
 from torch import Tensor
 from torch.nn import functional
 
-from osct_plugin.criterions.config import SelfCriticalConfig, check_options
-from osct_plugin.data import tokeniser
-from osct_plugin.errors import UserError
-from osct_plugin.metrics.ngram_scores import EVALUATION_SIGMA, sentence_bleu
-from osct_plugin.metrics.token_scorer import TokenScorer
+from osct_plugin.criterions.config import SelfCriticalConfig, rl_needs
+from osct_plugin.errors import require
 from osct_plugin.models.base import Captioner, Tensors
 from osct_plugin.models.packing import Packing
+from osct_plugin.rewards.reward import Reward
 from osct_plugin.rl import diagnostics
-from osct_plugin.rl.behaviour import BehaviourPolicy
 from osct_plugin.rl.estimators import Weighting, extreme_samples, leave_one_out_baseline, policy_gradient_loss
-from osct_plugin.rl.rescoring import log_probabilities, rescore
+from osct_plugin.rl.log_probs import log_probabilities
+from osct_plugin.rl.policy import Policy, rescore
 from osct_plugin.rl.rollout import Sampler
 from osct_plugin.tasks.captioning import CaptioningTask
+from osct_plugin.tasks.training_run import RlNeeds
+from osct_plugin.text.vocabulary import PAD
 
 logger = logging.getLogger(__name__)
 
@@ -33,151 +32,92 @@ Log = dict[str, Any]
 
 @register_criterion("scst", dataclass=SelfCriticalConfig)
 class SelfCritical(FairseqCriterion):
-    off_policy = False
     default_prior = "none"
 
     def __init__(self, cfg: SelfCriticalConfig, task: CaptioningTask) -> None:
         super().__init__(task)
-        check_options(cfg)
-        if not isinstance(task, CaptioningTask):
-            raise UserError("Self-critical training needs --task captioning.")
-        if cfg.baseline == "behaviour_greedy" and not self.off_policy:
-            raise UserError(
-                "--baseline behaviour_greedy needs --criterion offpolicy_scst. Use target_greedy."
-            )
-        self.cfg = cfg
-        # Among long samples, a narrow penalty would rank by the luck of their length.
-        self.sigma = cfg.reward_sigma or max(EVALUATION_SIGMA, task.max_length // 6)
-        self.behaviour: BehaviourPolicy | None = None
+        require(isinstance(task, CaptioningTask), "Self-critical training needs --task captioning.")
+        self.cfg, self.behaviour, self.constraints = cfg, task.behaviour, task.constraints
         self.weighting, self.kl_weight = Weighting(), 0.0
-        self.sample_target, self.sample_behaviour = (Sampler(cfg.policy_temperature) for _ in range(2))
-        task.reward_end_token, task.default_prior = not cfg.reward_without_end_token, self.default_prior
-        self.constraints = task.constraints
-        sampling, evaluation = self.constraints.sampling, self.constraints.evaluation
-        if (
-            cfg.prior_gradient == "masked"
-            and sampling
-            and sampling.prior
-            and not (evaluation and evaluation.prior)
-        ):
+        self.sample_target, self.sample_behaviour = Sampler(), Sampler()
+        samples_under_prior = self.constraints.sampling and self.constraints.sampling.prior
+        evaluates_under_prior = self.constraints.evaluation and self.constraints.evaluation.prior
+        if cfg.prior_gradient == "masked" and samples_under_prior and not evaluates_under_prior:
             logger.warning(
                 "The masked gradient never teaches the model to avoid banned words, yet evaluation is "
                 "without the prior. Add evaluation to --prior-in, or use --prior-gradient unmasked."
             )
 
-        if task.start is None:
-            logger.warning(
-                "RL from random weights rarely learns. Give a warm start with --finetune-from-model."
-            )
-        if task.run_cfg and task.run_cfg.checkpoint.best_checkpoint_metric == "loss":
-            logger.warning(
-                "checkpoint_best.pt will have the lowest cross-entropy, which RL tends to raise. "
-                "Add --best-checkpoint-metric cider --maximize-best-checkpoint-metric."
-            )
-        cider = task.start["validation_cider"] if task.start and not task.resumes else None
-        self.monitor = diagnostics.Monitor(cider and cider / 100)
-        logger.info(
-            f"reward: CIDEr-D|sigma:{self.sigma:g}|df:train|bleu4:{cfg.reward_bleu_weight:g}"
-            f"|end-token:{'yes' if task.reward_end_token else 'no'}|tok:{tokeniser.NAME}"
+    @classmethod
+    def needs(cls, cfg: Any, max_length: int) -> RlNeeds:
+        """What the task must set up, before this criterion is built."""
+        require(
+            cfg.baseline != "behaviour_greedy",
+            "--baseline behaviour_greedy needs --criterion offpolicy_scst. Use target_greedy.",
         )
-
-    @property
-    def capturable(self) -> bool:
-        """Whether an update can be a CUDA graph."""
-        return all(part.capturable for part in (self.constraints.sampling, self.constraints.baseline) if part)
+        return rl_needs(cfg, max_length, cls.default_prior)
 
     def forward(
         self, model: Captioner, sample: dict[str, Any], reduce: bool = True
     ) -> tuple[Tensor, int, Log]:
+        """The loss includes a tracking policy's, which shares no weight with the target's."""
         images = sample["nsentences"]
         log: Log = {"ntokens": sample["ntokens"], "nsentences": images}
         alpha = self.cfg.rl_weight if model.training else 0.0
         loss: Any = 0.0
+        tracking_loss: Any = 0.0
         # Samples are rescored as they were drawn. With dropout on, the gradient is another policy's.
-        with ExitStack() as stack:
-            for policy in (model, self.behaviour.model) if self.behaviour else (model,):
-                stack.enter_context(policy.without_dropout())
-            context = model.context(sample["net_input"])
+        with model.without_dropout():
+            target = self.policy(model, sample)
             if model.training:
-                total, sums = self.policy_gradient(model, context, sample)
+                behaviour = self.policy(self.behaviour.model, sample) if self.behaviour else None
+                total, tracking_loss, sums = self.policy_gradient(target, behaviour, sample)
                 loss = alpha * total / sums["tokens"]
                 log |= sums
         if alpha < 1:
-            total, tokens = self.cross_entropy(model, context, sample["target"].unsqueeze(1))
+            total, tokens = self.cross_entropy(model, target.context, sample["target"].unsqueeze(1))
             loss = loss + (1 - alpha) * total / tokens
             log["nll"] = total.detach()
         # fairseq divides by the summed sample sizes, which leaves a mean over the batches of an update.
-        return loss * images, images, log | {"loss": loss.detach() * images}
-
-    def cross_entropy(self, model: Captioner, context: Tensors, references: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss summed over the tokens of references (images, texts, length), and their number."""
-        live = references != self.padding_idx
-        packing = Packing.of(live)
-        logits = model.decoder.output(model.decoder.along(references, context, packing))
-        return -(log_probabilities(logits, packing.pack(references)) * packing.pack(live)).sum(), live.sum()
+        return loss * images + tracking_loss, images, log | {"loss": loss.detach() * images}
 
     def policy_gradient(
-        self, target: Captioner, context: Tensors, sample: dict[str, Any]
-    ) -> tuple[Tensor, Log]:
-        """The loss summed over the sampled tokens, and the sums for the diagnostics."""
-        count, temperature, behaviour = self.cfg.samples, self.cfg.policy_temperature, self.behaviour
-        scorer = self.task.dataset(sample["split"]).scorer
+        self, target: Policy, behaviour: Policy | None, sample: dict[str, Any]
+    ) -> tuple[Tensor, Tensor, Log]:
+        """The RL update. Gives the target's loss summed over tokens, the tracking loss, and sums to log."""
+        cfg, scorer = self.cfg, self.task.dataset(sample["split"]).scorer
 
-        # Sample. A greedy baseline's text comes after the samples.
-        behaviour_context = behaviour.model.context(sample["net_input"]) if behaviour else context
-        tokens = self.draw(target, context, behaviour_context)
+        # Sample and reward. If the baseline is a greedy text, that comes after the samples.
+        texts = self.draw(target, behaviour)
+        scores = self.reward(texts, scorer, sample["references"])
+        tokens, rewards = texts[:, : cfg.samples], scores[:, : cfg.samples]
 
-        # Reward
-        scores = self.reward(tokens, scorer, sample["references"])
-        tokens, rewards = tokens[:, :count], scores[:, :count]
-
-        # Advantage
-        baseline = (
-            leave_one_out_baseline(rewards) if self.cfg.baseline == "leave_one_out" else scores[:, count:]
-        )
-        cut = (tokens != self.task.target_dictionary.eos()).all(dim=2)
-        lengths = (tokens != self.padding_idx).sum(dim=2)
-        sums = diagnostics.sample_sums(rewards, baseline, lengths, cut, scorer.ends_badly(tokens))
+        # Advantage, for the samples that are worth learning from
+        baseline = leave_one_out_baseline(rewards) if cfg.baseline == "leave_one_out" else scores[:, -1:]
+        sums = diagnostics.sample_sums(tokens, rewards, baseline, scorer.word_ids.ends_badly(tokens))
         tokens, advantage = self.keep(tokens, rewards, baseline)
 
-        # Rescore, in one teacher-forced pass for each policy, under the mask of the sampling.
-        live = tokens != self.padding_idx
-        packing = Packing.of(live)
-        live_cells, prior = packing.pack(live), None
-        if constraint := self.constraints.sampling:
-            allowed = constraint.allowed_along(tokens.flatten(0, 1), packing.index)
-            prior = allowed.bias.div_(temperature)
-            sums |= allowed.sums(live_cells) if constraint.prior else {}
+        # Rescore, in one teacher-forced pass for each policy
+        unmasked, mask = cfg.prior_gradient == "unmasked", tokens != PAD
+        rescored, prior_sums = rescore(tokens, target, behaviour, self.constraints.sampling, unmasked)
 
-        def logits(policy: Captioner, context: Tensors) -> Tensor:
-            return policy.decoder.policy_logits(policy.decoder.along(tokens, context, packing), temperature)
+        # Importance weights, and the two losses
+        log_ratio = rescored.log_target - rescored.log_behaviour
+        weight = self.weighting(log_ratio, mask)
+        loss = policy_gradient_loss(rescored.log_trained, log_ratio, advantage, weight, self.kl_weight)
+        tracking_loss = (rescored.imitation * mask).sum() / mask.sum()
 
-        rescored = rescore(
-            logits(target, context),
-            logits(behaviour.model, behaviour_context) if behaviour else None,
-            packing.pack(tokens),
-            prior,
-            unmasked=self.cfg.prior_gradient == "unmasked",
-        )
-        log_pi, log_b = packing.unpack(rescored.log_target), packing.unpack(rescored.log_behaviour)
+        sums |= diagnostics.policy_sums(rescored.entropy, rescored.kl, mask, weight)
+        return loss, tracking_loss, sums | prior_sums
 
-        # Weight
-        weight = self.weighting(log_pi, log_b, live)
+    def policy(self, model: Captioner, sample: dict[str, Any]) -> Policy:
+        return Policy(model.decoder, model.context(sample["net_input"]), self.cfg.policy_temperature)
 
-        # Loss
-        log_trained = packing.unpack(rescored.log_trained)
-        loss = policy_gradient_loss(log_trained, log_pi - log_b, advantage, weight, self.kl_weight)
-        if behaviour and rescored.imitation is not None:
-            behaviour.imitate(rescored.imitation, live_cells)
-        sums |= diagnostics.policy_sums(rescored.entropy, rescored.kl, live_cells, packing.pack(weight))
-        return loss, sums
-
-    def draw(self, target: Captioner, context: Tensors, behaviour_context: Tensors) -> Tensor:
+    def draw(self, target: Policy, behaviour: Policy | None) -> Tensor:
         """Tokens (images, samples, length), with one more text an image for a greedy baseline."""
         count, sampling, for_baseline = self.cfg.samples, self.constraints.sampling, self.constraints.baseline
-        draw = draw_target = partial(self.sample_target, target.decoder, context)
-        if self.behaviour:
-            draw = partial(self.sample_behaviour, self.behaviour.model.decoder, behaviour_context)
+        draw_target = partial(self.sample_target, target)
+        draw = partial(self.sample_behaviour, behaviour) if behaviour else draw_target
         if self.cfg.baseline == "leave_one_out":
             return draw(count, False, sampling)
         draw_greedy = draw_target if self.cfg.baseline == "target_greedy" else draw
@@ -185,8 +125,13 @@ class SelfCritical(FairseqCriterion):
             return draw(count, True, sampling)
         texts = draw(count, False, sampling), draw_greedy(0, True, for_baseline)
         length = max(part.size(2) for part in texts)
-        padded = [functional.pad(part, (0, length - part.size(2)), value=self.padding_idx) for part in texts]
-        return torch.cat(padded, dim=1)
+        return torch.cat(
+            [functional.pad(part, (0, length - part.size(2)), value=PAD) for part in texts], dim=1
+        )
+
+    def reward(self, tokens: Tensor, scorer: Reward, references: Tensors) -> Tensor:
+        """The scores (images, samples) of tokens (images, samples, length). A subclass may add to them."""
+        return scorer(tokens, references)
 
     def keep(self, tokens: Tensor, rewards: Tensor, baseline: Tensor) -> tuple[Tensor, Tensor]:
         """The samples that are worth rescoring, and their advantages."""
@@ -201,12 +146,13 @@ class SelfCritical(FairseqCriterion):
             advantage = rewards - leave_one_out_baseline(rewards)
         return tokens.take_along_dim(kept.unsqueeze(2), dim=1), advantage
 
-    def reward(self, tokens: Tensor, scorer: TokenScorer, references: Tensors) -> Tensor:
-        words = scorer.words(tokens)
-        rewards = scorer.corpus.cider(words, references, self.sigma)
-        if self.cfg.reward_bleu_weight:
-            rewards = rewards + self.cfg.reward_bleu_weight * sentence_bleu(words, references)
-        return rewards
+    def cross_entropy(self, model: Captioner, context: Tensors, references: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss summed over the tokens of references (images, texts, length), and their number."""
+        mask = references != PAD
+        packing = Packing.of(mask)
+        logits = model.decoder.output(model.decoder.hidden_states(references, context, packing))
+        log_probs = log_probabilities(logits, packing.pack(references))
+        return -(log_probs * packing.pack(mask)).sum(), mask.sum()
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:
@@ -215,17 +161,19 @@ class SelfCritical(FairseqCriterion):
             return
         metrics.log_scalar("loss", sums["loss"] / sums["nsentences"], sums["nsentences"], round=4)
         if "nll" in sums:
-            metrics.log_scalar(
-                "nll_loss", sums["nll"] / sums["ntokens"] / math.log(2), sums["ntokens"], round=3
-            )
+            bits = sums["nll"] / sums["ntokens"] / math.log(2)
+            metrics.log_scalar("nll_loss", bits, sums["ntokens"], round=3)
         if "reward" in sums:
             for name, (value, count) in diagnostics.figures(sums).items():
                 metrics.log_scalar(name, value, count, priority=20, round=4)
 
-    def watch(self, sums: dict[str, float]) -> None:
-        """Warn if the update's figures look wrong. fairseq calls `reduce_metrics` without an instance."""
-        self.monitor.observe(sums)
-
     @staticmethod
     def logging_outputs_can_be_summed() -> bool:
         return True
+
+
+@register_criterion("ngram_scst", dataclass=SelfCriticalConfig)
+class PriorSelfCritical(SelfCritical):
+    """The update of Guo et al., whose samples keep to a language prior."""
+
+    default_prior = "ngram"

@@ -1,1 +1,1 @@
-"""Caption readers, extractors, the tokeniser and the DATA folder."""
+"""The DATA folder: which examples go into it, its text files and its feature file."""

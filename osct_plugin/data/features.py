@@ -4,76 +4,20 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import h5py
 import numpy as np
 
-from osct_plugin.data import limits
-from osct_plugin.data.text_files import replacing
 from osct_plugin.errors import UserError, require
+from osct_plugin.files import write_text
 from osct_plugin.progress import tracked
+from osct_plugin.sources.regions import STORED_TYPE, FeatureSource, as_stored
 
-STORED_TYPE = np.dtype("<f2")
 SECONDS_BETWEEN_SAVES = 2.0
-
-
-class Regions(NamedTuple):
-    features: np.ndarray
-    """(regions, width)."""
-    boxes: np.ndarray | None = None
-    """(regions, 4): left, top, right and bottom, in pixels."""
-    size: tuple[float, float] = (0, 0)
-    """The width and height of the picture that the boxes lie in, where known."""
-
-
-@dataclass(frozen=True)
-class FeatureSource:
-    """The features of a list of images. Their shapes are known before any is read."""
-
-    identity: dict[str, Any]
-    """All that decides the features. DATA folders and checkpoints record it."""
-    counts: Sequence[int]
-    width: int
-    has_boxes: bool
-    read_from: Callable[[int], Iterator[Regions]]
-    """Yields the images in order, from a given one on."""
-    files: Sequence[Path] = ()
-    """What it reads. Work resumes only if none of these has changed."""
-
-    @classmethod
-    def of_arrays(cls, arrays: Sequence[np.ndarray]) -> "FeatureSource":
-        """Synthetic features, for benchmarks and tests."""
-        counts = [*map(len, arrays)]
-        return cls(
-            {"name": "synthetic"},
-            counts,
-            arrays[0].shape[1],
-            False,
-            lambda start: map(Regions, arrays[start:]),
-        )
-
-
-def check_shape(count: int, width: int, place: str) -> None:
-    require(
-        0 < count <= limits.REGIONS and 0 < count * width <= limits.VALUES_IN_AN_IMAGE,
-        f"{place}: found {count:,} regions of width {width:,}, but expected 1 to {limits.REGIONS:,} regions "
-        f"and at most {limits.VALUES_IN_AN_IMAGE:,} values. Extract them again, or use a smaller grid.",
-    )
-
-
-def as_stored(features: np.ndarray, place: str) -> np.ndarray:
-    largest = np.abs(features, dtype=np.float32 if features.itemsize < 8 else None).max()
-    require(
-        largest <= np.finfo(STORED_TYPE).max,
-        f"{place}: expected finite values within float16's ±65,504, but found {largest:g}. "
-        "Extract or scale these features again.",
-    )
-    return features.astype(STORED_TYPE)
 
 
 def write_features(path: Path, ids: Sequence[str], source: FeatureSource, progress: Path) -> None:
@@ -107,8 +51,7 @@ def write_features(path: Path, ids: Sequence[str], source: FeatureSource, progre
             if time.monotonic() - last_save >= SECONDS_BETWEEN_SAVES:
                 file.flush()
                 os.fsync(file.fileno())
-                with replacing(progress) as partial:
-                    partial.write_text(f"{plan} {row + 1}")
+                write_text(progress, f"{plan} {row + 1}")
                 last_save = time.monotonic()
 
 
@@ -158,9 +101,8 @@ class FeatureFile:
 
     def __getitem__(self, image_id: str) -> np.ndarray:
         """The image's (regions, width) features."""
-        require(
-            self._stamp() == self._version, f"{self.path} was replaced while in use. Run the command again."
-        )
+        if self._stamp() != self._version:
+            raise UserError(f"{self.path} was replaced while in use. Run the command again.")
         row = self.rows[image_id]
         first, end = (int(offset) * self.width for offset in self.offsets[row : row + 2])
         start = self.start + first * STORED_TYPE.itemsize

@@ -7,10 +7,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from osct_plugin.data import tokeniser
-from osct_plugin.data.captions import SPLITS, CaptionedImage
 from osct_plugin.data.staging import MANIFEST, current
 from osct_plugin.errors import UserError
+from osct_plugin.sources.example import SPLITS, Example
+from osct_plugin.text.segmenters import ENGLISH
+from osct_plugin.text.vocabulary import WordVocabulary
 
 FORMAT = 1
 DICTIONARY, FEATURES = "dict.txt", "features.h5"
@@ -40,17 +41,22 @@ class DataFolder:
             )
         with self.reading(MANIFEST) as file:
             fields = json.loads(file.read_bytes())
-            if fields["format"] > FORMAT or fields["tokeniser"] != tokeniser.NAME:
+            if fields["format"] > FORMAT or fields["tokeniser"] != ENGLISH.name:
                 raise UserError(f"{path} was written by a newer osct. Upgrade osct, or prepare it again.")
             self.manifest = Manifest(**fields)
 
-    def images(self, split: str) -> list[CaptionedImage]:
-        """The split's images, in the order that numbers the lines of `fairseq-generate`."""
+    def vocabulary(self) -> WordVocabulary:
+        with self.reading(DICTIONARY) as file:
+            lines = file.read_text("utf-8").split("\n")[:-1] or [""]
+            return WordVocabulary(symbol for symbol, _count in (line.rsplit(" ", 1) for line in lines))
+
+    def examples(self, split: str) -> list[Example]:
+        """The split's examples, in the order that numbers the lines of `fairseq-generate`."""
         if split not in self.manifest.counts:
             raise UserError(f"{self.path} has no split {split!r}. Use {' or '.join(self.manifest.counts)}.")
         with self.reading(f"{split}.jsonl") as file, file.open(encoding="utf-8") as lines:
             records = map(json.loads, lines)
-            return [CaptionedImage(row["id"], row["references"], row.get("path"), split) for row in records]
+            return [Example(row["id"], row["references"], row.get("path"), split) for row in records]
 
     @contextmanager
     def reading(self, name: str) -> Iterator[Path]:
@@ -65,7 +71,7 @@ class DataFolder:
 
 
 def write_text_files(
-    folder: Path, manifest: Manifest, images: list[CaptionedImage], vocabulary: Mapping[str, int]
+    folder: Path, manifest: Manifest, images: list[Example], vocabulary: Mapping[str, int]
 ) -> None:
     """Write all of a DATA folder but its features."""
     for split in SPLITS:

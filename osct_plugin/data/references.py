@@ -1,21 +1,15 @@
 """The references to score against, from a DATA folder or a caption file."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from osct_plugin.data.captions import CaptionedImage, Columns, read_captions, split_named
 from osct_plugin.data.folder import DataFolder, is_data_folder
-from osct_plugin.data.hypotheses import HypothesisFile
 from osct_plugin.data.selection import Selection
 from osct_plugin.errors import UserError
-
-
-@dataclass(frozen=True)
-class References:
-    images: dict[str, CaptionedImage]
-    """By id, in row order."""
-    training_texts: list[str]
+from osct_plugin.sources.captions.discovery import read_captions
+from osct_plugin.sources.captions.record import Columns
+from osct_plugin.sources.example import Example, References, split_named
+from osct_plugin.sources.hypotheses import HypothesisFile
 
 
 def read_references(
@@ -29,7 +23,7 @@ def read_references(
             if system.split not in (None, split):
                 raise UserError(f"{system.path} holds the {system.split} split, not {split}. Check --split.")
         folder = DataFolder(source)
-        images, training = folder.images(split or "test"), folder.images("train")
+        images, training = folder.examples(split or "test"), folder.examples("train")
     else:
         images = _read_file(source, columns)
         if generated := [system.path for system in systems if system.by_row]:
@@ -47,11 +41,11 @@ def read_references(
 
 def read_corpus(source: Path) -> list[list[str]]:
     """Each image's references: of the training split if there is one, or else of all."""
-    images = DataFolder(source).images("train") if is_data_folder(source) else _read_file(source, None)
+    images = DataFolder(source).examples("train") if is_data_folder(source) else _read_file(source, None)
     return [image.references for image in [image for image in images if image.split == "train"] or images]
 
 
-def _read_file(source: Path, columns: Columns | None) -> list[CaptionedImage]:
+def _read_file(source: Path, columns: Columns | None) -> list[Example]:
     selection = Selection(read_captions(source, columns))
     selection.keep_those_with_words()
     return selection.images

@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from osct_plugin.data.captions import CaptionedImage
-from osct_plugin.data.captions.record import RESTVAL, SPLIT_NAMES, checked
-from osct_plugin.data.image_names import find_images
-from osct_plugin.data.tokeniser import has_words
 from osct_plugin.errors import UserError, require, some_of
 from osct_plugin.progress import tracked
+from osct_plugin.sources.captions.record import checked
+from osct_plugin.sources.example import RESTVAL, SPLIT_NAMES, Example
+from osct_plugin.sources.image_names import find_images
+from osct_plugin.text.ptb import has_words
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ Found = TypeVar("Found")
 
 
 class Selection:
-    def __init__(self, images: list[CaptionedImage], restval: bool = True) -> None:
+    def __init__(self, images: list[Example], restval: bool = True) -> None:
         """Karpathy's restval images count as training, or without `restval` are left out."""
         self.images = images
         self.skipped: list[str] = []
@@ -122,7 +122,7 @@ class Selection:
                 logger.warning("The %s split has under 2 images, too few for CIDEr. Add images to it.", split)
 
     def _refuse_shared(self, photos: list[str]) -> None:
-        owners: dict[str, CaptionedImage] = {}
+        owners: dict[str, Example] = {}
         for photo, image in zip(photos, self.images, strict=True):
             if (first := owners.setdefault(photo, image)).split != image.split:
                 raise UserError(
@@ -141,19 +141,19 @@ class Selection:
             logger.warning("Skipped %s: %s", self.skipped[-1], some_of(ids))
 
 
-def joined(image: CaptionedImage, seed: int) -> CaptionedImage:
+def joined(image: Example, seed: int) -> Example:
     """Make the image's captions, in seeded order, the sentences of one reference."""
     sentences = [text if text.endswith((".", "!", "?")) else f"{text} ." for text in image.references]
     random.Random(f"{seed} {image.id}").shuffle(sentences)
     return replace(image, references=[checked(" ".join(sentences), f"{image.id}, with --join-captions")])
 
 
-def _photo(image: CaptionedImage) -> str:
+def _photo(image: Example) -> str:
     return image.file or image.id
 
 
 def _fault_of(path: Path) -> str | None:
-    from osct_plugin.data.images import check_photo
+    from osct_plugin.vision.photos import check_photo
 
     try:
         check_photo(path)

@@ -1,6 +1,5 @@
 """Replacing a DATA folder so that, whenever the work stops, one whole version of it remains."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from osct_plugin.errors import UserError, require
+from osct_plugin.files import sync
 
 MANIFEST, PROGRESS = "manifest.json", ".progress"
 _PARTIAL, _WHOLE, _LOCK = ".partial", ".whole", ".lock"
@@ -44,7 +44,7 @@ def staged(out: Path) -> Iterator[Path]:
                 partial.mkdir(exist_ok=True)
                 yield partial
                 for file in partial.iterdir():
-                    _sync(file)
+                    sync(file)
                 partial.rename(out / _WHOLE)
                 _move_into_place(out)
             finally:
@@ -63,11 +63,6 @@ def staged(out: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             out.rmdir()
-
-
-def _sync(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
 
 
 def _move_into_place(out: Path) -> None:

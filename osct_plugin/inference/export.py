@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from osct_plugin.data.text_files import replacing
-from osct_plugin.errors import UserError, require
+from osct_plugin.errors import require
+from osct_plugin.files import replacing
 from osct_plugin.tasks.checkpoints import open_alone
 
 logger = logging.getLogger(__name__)
@@ -32,11 +32,8 @@ def export(source: Path, out: Path) -> None:
         "extra_state": {"train_iterator": checkpoint["extra_state"]["train_iterator"]},
         "criterion": None,
     }
-    try:
-        with replacing(out) as partial, partial.open("wb") as file:
-            torch.save(small, file)
-    except RuntimeError as error:
-        raise UserError(f"Cannot write {out}. Check the free space.") from error
+    with replacing(out) as partial, partial.open("wb") as file:
+        torch.save(small, file)
 
 
 def _without_folders(value: Any) -> Any:

@@ -6,8 +6,7 @@ import torch
 
 from osct_plugin.data.features import FeatureFile
 from osct_plugin.data.folder import FEATURES, DataFolder
-from osct_plugin.data.text_files import write_text
-from osct_plugin.data.tokeniser import model_tokens
+from osct_plugin.files import write_text
 from osct_plugin.inference.decoding import DEFAULT_BEAM, Decoder
 from osct_plugin.tasks.dataset import CaptionDataset
 
@@ -20,25 +19,15 @@ def footer(split: str) -> str:
 
 def write_split_texts(checkpoint: Path, data: DataFolder, split: str, out: Path) -> None:
     """Decode as `osct caption` does by default, from the stored features."""
-    decoder, images = Decoder(checkpoint), data.images(split)
+    decoder, images = Decoder(checkpoint), data.examples(split)
     with data.reading(FEATURES) as path:
         features = FeatureFile(path)
-    dataset = CaptionDataset(
-        split,
-        [image.id for image in images],
-        [[model_tokens(text) for text in image.references] for image in images],
-        features,
-        decoder.dictionary,
-        decoder.max_length,
-        per_reference=False,
-        shuffle=False,
-        scorer=None,
-    )
+    dataset = CaptionDataset(split, images, features, decoder.vocabulary, decoder.max_length)
     lines = []
     for rows in torch.arange(len(images)).split(BATCH_SIZE):
         batch = dataset.collater([dataset[row] for row in rows.tolist()])
         for row, (best, *_) in zip(rows.tolist(), decoder.search(batch["net_input"]), strict=True):
             lines.append(
-                f"H-{row}\t{float(best['score']):.4f}\t{decoder.dictionary.string(best['tokens'])}\n"
+                f"H-{row}\t{float(best['score']):.4f}\t{decoder.vocabulary.spell(best['tokens'].tolist())}\n"
             )
     write_text(out, "".join(lines) + footer(split))

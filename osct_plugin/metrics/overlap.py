@@ -32,9 +32,8 @@ class ReferenceSet:
     @cached_property
     def _idf(self) -> tuple[dict[tuple[str, ...], float], float]:
         """The squared IDF of each n-gram that several images have, and of any other."""
-        documents = (
-            self._ngrams if self._corpus is None else (map(ngrams_of, image) for image in self._corpus)
-        )
+        corpus = self._corpus
+        documents = self._ngrams if corpus is None else (map(ngrams_of, image) for image in corpus)
         frequency = Counter(chain.from_iterable(set().union(*chain(*image)) for image in documents))
         most = math.log(len(self._corpus or self.images))
         return {ngram: (most - math.log(n)) ** 2 for ngram, n in frequency.items() if n > 1}, most**2
@@ -45,29 +44,31 @@ class ReferenceSet:
 
     def _norms_of(self, ngrams: Ngrams) -> list[float]:
         idf, rare = self._idf
-        return [
-            math.sqrt(sum([n * n * idf.get(ngram, rare) for ngram, n in order.items()])) for order in ngrams
-        ]
+        squares = [[n * n * idf.get(ngram, rare) for ngram, n in order.items()] for order in ngrams]
+        return [math.sqrt(sum(order)) for order in squares]
 
     def cider(self, row: int, words: Words) -> float:
-        (idf, rare), ours, total = self._idf, ngrams_of(words), 0.0
-        own_norms = self._norms_of(ours)
-        for reference, theirs, norms in zip(
-            self.images[row], self._ngrams[row], self._norms[row], strict=True
-        ):
+        idf, rare = self._idf
+        ngrams, total = ngrams_of(words), 0.0
+        norms = self._norms_of(ngrams)
+        for index, reference in enumerate(self.images[row]):
             # pycocoevalcap measures length in bigrams.
             penalty = math.exp(-((max(len(words), 1) - max(len(reference), 1)) ** 2) / (2 * SIGMA**2))
-            for own, their, own_norm, norm in zip(ours, theirs, own_norms, norms, strict=True):
-                if own_norm and norm and (shared := own.keys() & their.keys()):
-                    overlap = math.fsum([min(own[g], their[g]) * their[g] * idf.get(g, rare) for g in shared])
-                    total += penalty * overlap / (own_norm * norm)
+            for order, written in enumerate(ngrams):
+                wanted, norm = self._ngrams[row][index][order], norms[order] * self._norms[row][index][order]
+                shared = written.keys() & wanted.keys()
+                if norm and shared:
+                    terms = [
+                        min(written[key], wanted[key]) * wanted[key] * idf.get(key, rare) for key in shared
+                    ]
+                    total += penalty * math.fsum(terms) / norm
         return 10 / ORDERS * total / len(self.images[row])
 
     def bleu_counts(self, row: int, words: Words) -> list[int]:
         """For each order the matched n-grams, then all n-grams, and the closest reference's length."""
         matched = [
-            sum([min(n, max([their.get(ngram, 0) for their in theirs])) for ngram, n in own.items()])
-            for own, *theirs in zip(ngrams_of(words), *self._ngrams[row], strict=True)
+            sum([min(n, max([one.get(ngram, 0) for one in references])) for ngram, n in written.items()])
+            for written, *references in zip(ngrams_of(words), *self._ngrams[row], strict=True)
         ]
         _, closest = min((abs(len(reference) - len(words)), len(reference)) for reference in self.images[row])
         return [*matched, *(max(len(words) - order, 0) for order in range(ORDERS)), closest]

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from osct_plugin import __version__
-from osct_plugin.data import tokeniser
-from osct_plugin.data.references import References
-from osct_plugin.data.tokeniser import scored_words
 from osct_plugin.metrics import readability, significance
 from osct_plugin.metrics.meteor import MeteorCounter, Pair, meteor, meteor_pair
 from osct_plugin.metrics.names import BLEU, METRICS, OVERLAP_METRICS, SACREBLEU_METRICS
 from osct_plugin.metrics.overlap import ReferenceSet, Words, bleu
 from osct_plugin.metrics.statistics import Statistics
+from osct_plugin.sources.example import References
+from osct_plugin.text import ptb
+from osct_plugin.text.segmenters import ENGLISH
 
 if TYPE_CHECKING:
-    from osct_plugin.metrics.language_model import LanguageModel
+    from osct_plugin.text.language_model import LanguageModel
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,8 @@ class Scorer:
     ) -> None:
         """`cider_corpus` has each image's raw references, for CIDEr's document frequencies."""
         self._references, self._metrics, self._model = references, {*metrics}, language_model
-        self._corpus = [[scored_words(text) for text in image] for image in cider_corpus or ()]
+        self._segmenter = ENGLISH
+        self._corpus = [[self._segmenter.words(text) for text in image] for image in cider_corpus or ()]
         self._sets: dict[tuple[str, ...], ReferenceSet] = {}
         self._meteor = MeteorCounter()
         if "novelty" in metrics and not references.training_texts:
@@ -62,21 +63,16 @@ class Scorer:
             self._meteor.prefetch(pair for texts in systems.values() for pair in self._meteor_pairs(texts))
         for name, captions in systems.items():
             if len(captions) < images:
-                logger.warning(
-                    "%s covers %d of %d images. Only those are scored.", name, len(captions), images
-                )
+                logger.warning(f"{name} covers {len(captions)} of {images} images. Only those are scored.")
             logger.info("Scoring %s", name)
             results[name] = self.score(captions)
         if len({result.ids for result in results.values()}) > 1:
             logger.warning("The systems cover different images, so they get no intervals or p-values.")
         elif len(results) > 1 and (count := len(next(iter(results.values())).ids)) > 1:
             if count < 30:
-                logger.warning(
-                    "With %d images, the intervals and p-values are too sure of themselves.", count
-                )
-            compared = significance.compare(
-                {name: results[name].statistics for name in results}, resamples, seed
-            )
+                logger.warning(f"With {count} images, the intervals and p-values are too sure of themselves.")
+            statistics = {name: result.statistics for name, result in results.items()}
+            compared = significance.compare(statistics, resamples, seed)
             for name, result in results.items():
                 result.scores.update(compared[name])
                 result.scores["signature"] += f"|bootstrap:{resamples},seed={seed}"
@@ -86,10 +82,9 @@ class Scorer:
         ids = tuple(key for key in self._references.images if key in captions)
         texts, raw = [captions[key] for key in ids], [self._references.images[key].references for key in ids]
         if ids not in self._sets:
-            self._sets[ids] = ReferenceSet(
-                [[*map(scored_words, image)] for image in raw], self._corpus or None
-            )
-        words = [*map(scored_words, texts)]
+            segmented = [[*map(self._segmenter.words, image)] for image in raw]
+            self._sets[ids] = ReferenceSet(segmented, self._corpus or None)
+        words = [*map(self._segmenter.words, texts)]
         endings = readability.bad_endings(words)
         whole, stripped = self._overlap(self._sets[ids], words)
         statistics = whole | self._readability(words, texts)
@@ -101,13 +96,11 @@ class Scorer:
                 statistics[name], extras[f"{name}_signature"] = sacrebleu_statistics(name, texts, raw)
         if "bad_endings" in self._metrics:
             extras["commonest_endings"] = readability.commonest(endings, len(words))
-            extras["stripped"] = dict.fromkeys(OVERLAP_METRICS) | {
-                name: stripped[name].score for name in stripped
-            }
+            stripped_scores = {name: found.score for name, found in stripped.items()}
+            extras["stripped"] = dict.fromkeys(OVERLAP_METRICS) | stripped_scores
         scores = dict.fromkeys(METRICS) | {name: found.score for name, found in statistics.items()}
-        return Scored(
-            ids, statistics, scores | extras | {"images": len(ids), "signature": self._signature(raw)}
-        )
+        scores |= extras | {"images": len(ids), "signature": self._signature(raw)}
+        return Scored(ids, statistics, scores)
 
     def _overlap(self, references: ReferenceSet, words: Sequence[Words]) -> tuple[dict[str, Statistics], ...]:
         """The statistics of the texts as they are, and of the texts without their bad endings."""
@@ -120,11 +113,9 @@ class Scorer:
         found = {}
         if self._metrics & {*BLEU}:
             counts = np.array([references.bleu_counts(*pair) for pair in pairs], float)
-            found = {
-                name: Statistics(counts, partial(bleu, n))
-                for n, name in enumerate(BLEU, 1)
-                if name in self._metrics
-            }
+            for order, name in enumerate(BLEU, start=1):
+                if name in self._metrics:
+                    found[name] = Statistics(counts, partial(bleu, order))
         if "METEOR" in self._metrics:
             matches = self._meteor.counts([meteor_pair(text, references.images[row]) for row, text in pairs])
             if matches is not None:
@@ -138,15 +129,13 @@ class Scorer:
                 "CIDEr is left out: it weighs words by their rarity among the scored images, so one image "
                 "alone always scores 0. Score more images together, or take the weights from --cider-corpus."
             )
-        picks = (slice(len(words)), stripped_rows)
-        return tuple(
-            {name: replace(one, rows=one.rows[pick]) for name, one in found.items()} for pick in picks
-        )
+        whole = {name: replace(one, rows=one.rows[: len(words)]) for name, one in found.items()}
+        return whole, {name: replace(one, rows=one.rows[stripped_rows]) for name, one in found.items()}
 
     def _meteor_pairs(self, captions: Mapping[str, str]) -> Iterator[Pair]:
         for key, text in captions.items():
-            words = scored_words(text)
-            references = [*map(scored_words, self._references.images[key].references)]
+            words = self._segmenter.words(text)
+            references = [*map(self._segmenter.words, self._references.images[key].references)]
             yield meteor_pair(words, references)
             if "bad_endings" in self._metrics:
                 yield meteor_pair(readability.stripped(words), references)
@@ -161,19 +150,19 @@ class Scorer:
             repeats = [readability.repeated_trigrams([text]) for text in words]
             found["repeated_trigrams"] = Statistics.percent(*zip(*repeats, strict=True))
         if self._model:
-            rows = np.array([self._model.log_likelihood(tokeniser.model_tokens(text)) for text in texts])
+            rows = np.array([self._model.log_likelihood(ptb.model_tokens(text)) for text in texts])
             found["perplexity"] = Statistics(rows, lambda sums: np.exp(-sums[:, 0] / sums[:, 1]))
         return found
 
     @cached_property
     def _seen(self) -> readability.SeenTexts:
-        return readability.SeenTexts(map(scored_words, self._references.training_texts))
+        return readability.SeenTexts(map(self._segmenter.words, self._references.training_texts))
 
     def _signature(self, references: Sequence[Sequence[str]]) -> str:
         counts = sorted({*map(len, references)})
         frequencies = f"corpus-of-{len(self._corpus)}" if self._corpus else "scored-images"
         return (
-            f"osct:{__version__}|tok:{tokeniser.NAME}|pycocoevalcap:{version('pycocoevalcap')}"
+            f"osct:{__version__}|tok:{self._segmenter.name}|pycocoevalcap:{version('pycocoevalcap')}"
             f"|images:{len(references)}|refs:{counts[0]}{f'-{counts[-1]}' if counts[1:] else ''}"
             f"|cider:D,sigma=6,df={frequencies},end-token=no"
         )

@@ -34,9 +34,8 @@ def compare(
     found: dict[str, dict[str, Any]] = {name: {"intervals": {}} for name in systems}
     metrics = [metric for metric in systems[first] if all(metric in system for system in systems.values())]
     pairs = [(name, metric) for name in systems for metric in metrics]
-    scores = (
-        resampled_scores([systems[name][metric] for name, metric in pairs], resamples, seed) if pairs else []
-    )
+    measures = [systems[name][metric] for name, metric in pairs]
+    scores = resampled_scores(measures, resamples, seed) if pairs else []
     drawn = dict(zip(pairs, scores, strict=True))
     for name, metric in pairs:
         found[name]["intervals"][metric] = interval(drawn[name, metric])
@@ -45,10 +44,7 @@ def compare(
             gaps = drawn[name, metric] - drawn[first, metric]
             # Moved to be centred on 0, the resampled gaps show how often chance alone gives one this large.
             as_large = np.count_nonzero(np.abs(gaps - gap) >= abs(gap) - 1e-9)
-            result = {
-                "difference": gap,
-                "interval": interval(gaps),
-                "p": float((as_large + 1) / (resamples + 1)),
-            }
+            p = float((as_large + 1) / (resamples + 1))
+            result = {"difference": gap, "interval": interval(gaps), "p": p}
             found[name].setdefault("against", {"system": first})[metric] = result
     return found

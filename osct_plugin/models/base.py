@@ -6,25 +6,21 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from fairseq import models
 from fairseq.data import Dictionary
-from fairseq.models import (
-    FairseqEncoder,
-    FairseqEncoderDecoderModel,
-    FairseqIncrementalDecoder,
-    register_model,
-)
 from torch import Tensor, nn
 from torch.nn import functional
 
 from osct_plugin.models.layers import Linear, mean_of_present, region_projection
 from osct_plugin.models.packing import Packing
-from osct_plugin.priors.base import BANNED_LOGIT, unwritten
+from osct_plugin.priors.base import BANNED_LOGIT
+from osct_plugin.text.vocabulary import UNWRITTEN
 
 Tensors = dict[str, Tensor]
 """Named tensors that each have the images on their first axis."""
 
 
-class RegionEncoder(FairseqEncoder):
+class RegionEncoder(models.FairseqEncoder):
     def __init__(self) -> None:
         super().__init__(dictionary=None)
 
@@ -59,7 +55,7 @@ class PoolingEncoder(RegionEncoder):
         return {"regions": regions, "present": present, "pooled": mean_of_present(regions, present)}
 
 
-class CaptionDecoder(FairseqIncrementalDecoder):
+class CaptionDecoder(models.FairseqIncrementalDecoder):
     """A subclass writes `context`, `teacher_forced`, `start` and `step`.
 
     Words come as a grid of (images, samples, length), so that an image's samples share its context.
@@ -72,7 +68,7 @@ class CaptionDecoder(FairseqIncrementalDecoder):
         self.max_length = max_length
         self.output = output
         banned = torch.zeros(len(dictionary))
-        banned[unwritten(dictionary)] = BANNED_LOGIT
+        banned[UNWRITTEN] = BANNED_LOGIT
         self.register_buffer("banned", banned, persistent=False)
 
     def context(self, encoded: Tensors) -> Tensors:
@@ -80,7 +76,7 @@ class CaptionDecoder(FairseqIncrementalDecoder):
         raise NotImplementedError
 
     def teacher_forced(self, previous: Tensor, context: Tensors, packing: Packing) -> Tensor:
-        """Map previous words (images, samples, length) to hidden vectors (cells, width)."""
+        """Map previous words (images, samples, length) to hidden vectors (tokens, width)."""
         raise NotImplementedError
 
     def start(self, context: Tensors, samples: int) -> Tensors:
@@ -88,9 +84,9 @@ class CaptionDecoder(FairseqIncrementalDecoder):
         raise NotImplementedError
 
     def step(
-        self, previous: Tensor, position: int, context: Tensors, state: Tensors, live: Packing
+        self, previous: Tensor, position: int, context: Tensors, state: Tensors, packing: Packing
     ) -> Tensor:
-        """Map previous words (images, samples, 1) to hidden vectors (cells, width), and update `state`."""
+        """Map previous words (images, samples, 1) to hidden vectors (tokens, width), and update `state`."""
         raise NotImplementedError
 
     def policy_logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
@@ -98,8 +94,8 @@ class CaptionDecoder(FairseqIncrementalDecoder):
         bias = self.banned if self.output.bias is None else self.output.bias / temperature + self.banned
         return self.output(hidden / temperature, bias)
 
-    def along(self, words: Tensor, context: Tensors, packing: Packing) -> Tensor:
-        """The hidden vectors (cells, width) that predict each of words (images, samples, length)."""
+    def hidden_states(self, words: Tensor, context: Tensors, packing: Packing) -> Tensor:
+        """The teacher-forced vectors (tokens, width) that predict words (images, samples, length)."""
         # As in fairseq, a text starts from the end token.
         previous = functional.pad(words[..., :-1], (1, 0), value=self.dictionary.eos())
         return self.teacher_forced(previous, context, packing)
@@ -112,7 +108,7 @@ class CaptionDecoder(FairseqIncrementalDecoder):
     ) -> tuple[Tensor, Packing | None]:
         """fairseq's interface: (rows, length) to logits (rows, length, words), or the last step's alone.
 
-        In training the logits are (cells, words), without padding, and `get_targets` packs theirs to match.
+        In training the logits are (tokens, words), without padding, and `get_targets` packs theirs to match.
         """
         if incremental_state is not None:
             return self._search_step(prev_output_tokens, encoder_out, incremental_state), None
@@ -148,7 +144,7 @@ class CaptionDecoder(FairseqIncrementalDecoder):
         return self.max_length + 1
 
 
-class Captioner(FairseqEncoderDecoderModel):
+class Captioner(models.FairseqEncoderDecoderModel):
     encoder: RegionEncoder
     decoder: CaptionDecoder
     reads_reference = False
@@ -184,4 +180,4 @@ class Captioner(FairseqEncoderDecoderModel):
 def register_sizes(name: str, model: type[Captioner], full: type, small: type, tiny: type) -> None:
     """Register each size as a model of its own, since hydra builds a named architecture at full size."""
     for suffix, config in (("", full), ("_small", small), ("_tiny", tiny)):
-        register_model(name + suffix, dataclass=config)(type(model.__name__, (model,), {}))
+        models.register_model(name + suffix, dataclass=config)(type(model.__name__, (model,), {}))

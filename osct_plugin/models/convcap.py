@@ -44,10 +44,10 @@ class GatedLayer(nn.Module):
     def forward(
         self, vectors: Tensor, words: Tensor, before: Tensor, context: Tensors, packing: Packing
     ) -> tuple[Tensor, Tensor]:
-        """Map (cells, inputs) to (cells, width), and give the next call its `before`.
+        """Map (tokens, inputs) to (tokens, width), and give the next call its `before`.
 
         Args:
-            words: (cells, width), the embeddings.
+            words: (tokens, width), the embeddings.
             before: (images, samples, kernel size - 1, inputs), the inputs that precede the grid.
         """
         grid = torch.cat([before, packing.unpack(self.dropout(vectors))], dim=2)
@@ -84,13 +84,15 @@ class ConvDecoder(CaptionDecoder):
         }
 
     def step(
-        self, previous: Tensor, position: int, context: Tensors, state: Tensors, live: Packing
+        self, previous: Tensor, position: int, context: Tensors, state: Tensors, packing: Packing
     ) -> Tensor:
-        words = self.embed(live.pack(previous))
-        pooled = live.pack(context["pooled"][:, None, None].expand(*previous.shape, -1))
+        words = self.embed(packing.pack(previous))
+        pooled = packing.pack(context["pooled"][:, None, None].expand(*previous.shape, -1))
         vectors = torch.cat([words, pooled], dim=1)
         for depth, layer in enumerate(self.layers):
-            vectors, state[f"before{depth}"] = layer(vectors, words, state[f"before{depth}"], context, live)
+            vectors, state[f"before{depth}"] = layer(
+                vectors, words, state[f"before{depth}"], context, packing
+            )
         return self.narrow(vectors)
 
 

@@ -50,12 +50,12 @@ class AttendingGruDecoder(SteppingDecoder):
         return {"hidden": context["text"][:, None, None].repeat(1, samples, 1, 1)}
 
     def step(
-        self, previous: Tensor, position: int, context: Tensors, state: Tensors, live: Packing
+        self, previous: Tensor, position: int, context: Tensors, state: Tensors, packing: Packing
     ) -> Tensor:
-        hidden = live.pack(state["hidden"])
-        words = self.dropout(self.embed(live.pack(previous)))
-        hidden = self.cell(torch.cat([words, self.attention(hidden, context, live)], dim=1), hidden)
-        state["hidden"] = live.unpack(hidden)
+        hidden = packing.pack(state["hidden"])
+        words = self.dropout(self.embed(packing.pack(previous)))
+        hidden = self.cell(torch.cat([words, self.attention(hidden, context, packing)], dim=1), hidden)
+        state["hidden"] = packing.unpack(hidden)
         return self.dropout(hidden)
 
 

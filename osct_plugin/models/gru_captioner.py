@@ -35,12 +35,12 @@ class GruDecoder(CaptionDecoder):
         return {"hidden": context["pooled"].new_zeros(images, samples, 1, width)}
 
     def step(
-        self, previous: Tensor, position: int, context: Tensors, state: Tensors, live: Packing
+        self, previous: Tensor, position: int, context: Tensors, state: Tensors, packing: Packing
     ) -> Tensor:
-        inputs, hidden = live.pack(self._inputs(previous, context)), live.pack(state["hidden"])
+        inputs, hidden = packing.pack(self._inputs(previous, context)), packing.pack(state["hidden"])
         weights: Any = self.gru.all_weights[0]
-        state["hidden"] = live.unpack(torch.gru_cell(inputs, hidden, *weights))
-        return self._read_out(state["hidden"], context, live)
+        state["hidden"] = packing.unpack(torch.gru_cell(inputs, hidden, *weights))
+        return self._read_out(state["hidden"], context, packing)
 
     def _inputs(self, previous: Tensor, context: Tensors) -> Tensor:
         words = self.dropout(self.embed(previous))

@@ -1,10 +1,9 @@
 """Layers that the architectures share."""
 
-import math
-
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+
+from osct_plugin import devices
 
 
 def attend(
@@ -18,26 +17,14 @@ def attend(
         present: (batch, keys), false for padding.
     """
     mask = None if present is None else present[:, None, None]
-    queries = split_heads(queries, keys.size(1))
-    if not queries.is_cpu or keys.dtype == torch.float32:
-        mixed = functional.scaled_dot_product_attention(
-            queries.to(keys.dtype), keys, values, mask, is_causal=causal
-        )
-        return mixed.to(queries.dtype).transpose(1, 2).flatten(2)
-    # In half precision, a CPU's fused kernel takes several times as long as the plain products.
-    scores = (queries / math.sqrt(queries.size(3))) @ keys.transpose(2, 3)
-    if causal:
-        mask = torch.ones(scores.shape[2:], dtype=torch.bool).tril()
-    if mask is not None and not mask.all():
-        scores += torch.where(mask, 0, -math.inf).to(scores.dtype)
-    return (scores.softmax(dim=3) @ values).transpose(1, 2).flatten(2)
+    mixed = devices.attention(split_heads(queries, keys.size(1)), keys, values, mask, causal)
+    return mixed.transpose(1, 2).flatten(2)
 
 
 def attend_to_regions(queries: Tensor, keys: Tensor, values: Tensor, present: Tensor) -> Tensor:
     """One head's attention from (images, samples, length, width) to (images, regions, width)."""
-    return attend(queries.flatten(1, 2), keys.unsqueeze(1), values.unsqueeze(1), present).reshape(
-        queries.shape
-    )
+    mixed = attend(queries.flatten(1, 2), keys.unsqueeze(1), values.unsqueeze(1), present)
+    return mixed.reshape(queries.shape)
 
 
 def split_heads(vectors: Tensor, heads: int) -> Tensor:
@@ -57,28 +44,10 @@ def sinusoids(length: int, width: int) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)
 
 
-def packed(weight: Tensor) -> Tensor:
-    """A matrix laid out for a CPU's bfloat16 kernel, which otherwise does that in every call."""
-    return torch.ops.mkldnn._reorder_linear_weight.default(weight)
-
-
-def packed_linear(vectors: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(vectors, weight, bias, "none", [], "")
-
-
 class Linear(nn.Linear):
-    _packed: Tensor | None = None
-
-    def prepack(self) -> None:
-        """Use the present weights, `packed`, from now on."""
-        self._packed = packed(self.weight)
-
     def forward(self, vectors: Tensor, bias: Tensor | None = None) -> Tensor:
         """`bias` stands in for the layer's own."""
-        bias = self.bias if bias is None else bias
-        if self._packed is None:
-            return functional.linear(vectors, self.weight, bias)
-        return packed_linear(vectors, self._packed, bias)
+        return devices.linear(vectors, self.weight, self.bias if bias is None else bias)
 
 
 def linear(inputs: int, outputs: int, parts: int = 1, bias: bool = True) -> Linear:

@@ -9,20 +9,11 @@ from fairseq.data import Dictionary
 from fairseq.dataclass import FairseqDataclass
 from torch import Tensor, nn
 
+from osct_plugin import devices
 from osct_plugin.errors import UserError
+from osct_plugin.models import layers
 from osct_plugin.models.base import CaptionDecoder, Captioner, RegionEncoder, Tensors, register_sizes
-from osct_plugin.models.layers import (
-    AddAndNorm,
-    FeedForward,
-    attend,
-    linear,
-    packed,
-    packed_linear,
-    region_projection,
-    sinusoids,
-    split_heads,
-    word_embedding,
-)
+from osct_plugin.models.layers import AddAndNorm, FeedForward, attend, linear, split_heads
 from osct_plugin.models.packing import Packing
 from osct_plugin.options import option, with_defaults
 
@@ -65,12 +56,15 @@ class MemoryLayer(nn.Module):
 class MemoryEncoder(RegionEncoder):
     def __init__(self, cfg: MeshedConfig, feature_width: int) -> None:
         super().__init__()
-        self.project = region_projection(feature_width, cfg.width, cfg.dropout)
+        self.project = layers.region_projection(feature_width, cfg.width, cfg.dropout)
         self.layers = nn.ModuleList(MemoryLayer(cfg) for _ in range(cfg.encoder_layers))
 
     def encode(self, features: Tensor, present: Tensor, reference: Tensor) -> Tensors:
         regions = self.project(features)
-        levels = [regions := layer(regions, present) for layer in self.layers]
+        levels = []
+        for layer in self.layers:
+            regions = layer(regions, present)
+            levels.append(regions)
         return {"levels": torch.stack(levels, dim=1), "present": present}
 
 
@@ -90,7 +84,6 @@ class MeshedLayer(nn.Module):
         self.gate_self = linear(width, width, parts=self.levels)
         self.gate_self.weight.data.copy_(gates[:, :width])
         self.gate_cross = nn.Parameter(gates[:, width:].reshape(self.levels, width, width).clone())
-        self._packed_gates: list[Tensor] = []
         self.feed_forward = FeedForward(width, cfg.feed_forward_width, cfg.dropout)
 
     def image_memory(self, levels: Tensor) -> list[Tensor]:
@@ -108,7 +101,7 @@ class MeshedLayer(nn.Module):
         packing: Packing,
         cache: Tensor | None = None,
     ) -> Tensor:
-        """Map (cells, width) to the same.
+        """Map (tokens, width) to the same.
 
         Args:
             memory: from `image_memory`.
@@ -118,18 +111,8 @@ class MeshedLayer(nn.Module):
         """
         words = self.finish_self(words, self._attend_to_words(words, packing, cache))
         seen = self.finish_cross(words.unsqueeze(1), self._attend_to_levels(words, memory, present, packing))
-        gates = self.gate_self(words).view_as(seen) + self._gates_from(seen)
+        gates = self.gate_self(words).view_as(seen) + devices.linear_by_group(seen, self.gate_cross)
         return self.feed_forward((gates.sigmoid() * seen).sum(dim=1) / math.sqrt(self.levels))
-
-    def prepack(self) -> None:
-        """As `Linear.prepack`."""
-        self._packed_gates = [*map(packed, self.gate_cross)]
-
-    def _gates_from(self, seen: Tensor) -> Tensor:
-        if not self._packed_gates:
-            return torch.einsum("cli,loi->clo", seen, self.gate_cross)
-        levels = zip(seen.unbind(1), self._packed_gates, strict=True)
-        return torch.stack([packed_linear(level, gate, None) for level, gate in levels], dim=1)
 
     def _attend_to_words(self, words: Tensor, packing: Packing, cache: Tensor | None) -> Tensor:
         width = words.size(1)
@@ -161,8 +144,8 @@ class MeshedDecoder(CaptionDecoder):
 
     def __init__(self, cfg: MeshedConfig, dictionary: Dictionary, max_length: int) -> None:
         super().__init__(dictionary, max_length, linear(cfg.width, len(dictionary), bias=False))
-        self.embed = word_embedding(len(dictionary), cfg.width)
-        self.register_buffer("positions", sinusoids(self.max_positions(), cfg.width), persistent=False)
+        self.embed = layers.word_embedding(len(dictionary), cfg.width)
+        self.register_buffer("positions", layers.sinusoids(self.max_positions(), cfg.width), persistent=False)
         self.layers: Any = nn.ModuleList(MeshedLayer(cfg) for _ in range(cfg.decoder_layers))
 
     def context(self, encoded: Tensors) -> Tensors:
@@ -187,12 +170,12 @@ class MeshedDecoder(CaptionDecoder):
         return {f"cache{depth}": keys.new_empty(shape, dtype=precision) for depth in range(len(self.layers))}
 
     def step(
-        self, previous: Tensor, position: int, context: Tensors, state: Tensors, live: Packing
+        self, previous: Tensor, position: int, context: Tensors, state: Tensors, packing: Packing
     ) -> Tensor:
-        words = self.embed(live.pack(previous)) + self.positions[position]
+        words = self.embed(packing.pack(previous)) + self.positions[position]
         for depth, layer in enumerate(self.layers):
             cache = state[f"cache{depth}"][:, :, :, : position + 1]
-            words = layer(words, _memory(context, depth), context["present"], live, cache)
+            words = layer(words, _memory(context, depth), context["present"], packing, cache)
         return words
 
 

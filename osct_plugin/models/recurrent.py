@@ -34,11 +34,11 @@ class AdditiveAttention(nn.Module):
         self.from_region, self.from_state = linear(width, width), linear(width, width)
         self.score = linear(width, 1, bias=False)
 
-    def forward(self, hidden: Tensor, context: Tensors, live: Packing) -> Tensor:
-        """Map states (cells, width) to what they see, given a context of `keys`, `regions` and `present`."""
-        pairs = context["keys"].unsqueeze(1) + live.unpack(self.from_state(hidden))
+    def forward(self, hidden: Tensor, context: Tensors, packing: Packing) -> Tensor:
+        """Map states (tokens, width) to what they see, given a context of `keys`, `regions` and `present`."""
+        pairs = context["keys"].unsqueeze(1) + packing.unpack(self.from_state(hidden))
         scores = self.score(pairs.tanh_()).squeeze(3).masked_fill(~context["present"].unsqueeze(1), -math.inf)
-        return live.pack((scores.softmax(dim=2) @ context["regions"]).unsqueeze(2))
+        return packing.pack((scores.softmax(dim=2) @ context["regions"]).unsqueeze(2))
 
 
 class SteppingDecoder(CaptionDecoder):
@@ -46,10 +46,10 @@ class SteppingDecoder(CaptionDecoder):
 
     def teacher_forced(self, previous: Tensor, context: Tensors, packing: Packing) -> Tensor:
         state = self.start(context, previous.size(1))
-        live = packing.unpack(torch.ones_like(packing.pack(previous), dtype=torch.bool))
+        mask = packing.unpack(torch.ones_like(packing.pack(previous), dtype=torch.bool))
         steps = []
         for position in range(previous.size(2)):
             here = slice(position, position + 1)
-            rows = Packing.of(live[:, :, here])
+            rows = Packing.of(mask[:, :, here])
             steps.append(rows.unpack(self.step(previous[:, :, here], position, context, state, rows)))
         return packing.pack(torch.cat(steps, dim=2))

@@ -37,13 +37,13 @@ class AttendingLstmDecoder(SteppingDecoder):
         return {"hidden": hidden, "memory": memory}
 
     def step(
-        self, previous: Tensor, position: int, context: Tensors, state: Tensors, live: Packing
+        self, previous: Tensor, position: int, context: Tensors, state: Tensors, packing: Packing
     ) -> Tensor:
-        hidden, memory = live.pack(state["hidden"]), live.pack(state["memory"])
-        words = self.dropout(self.embed(live.pack(previous)))
-        seen = self.attention(hidden, context, live)
+        hidden, memory = packing.pack(state["hidden"]), packing.pack(state["memory"])
+        words = self.dropout(self.embed(packing.pack(previous)))
+        seen = self.attention(hidden, context, packing)
         hidden, memory = self.cell(torch.cat([words, seen], dim=1), (hidden, memory))
-        state.update(hidden=live.unpack(hidden), memory=live.unpack(memory))
+        state.update(hidden=packing.unpack(hidden), memory=packing.unpack(memory))
         # The deep output of Xu et al., equation 7.
         return self.dropout(words + self.combine(torch.cat([hidden, seen], dim=1)))
 

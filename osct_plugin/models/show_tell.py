@@ -47,11 +47,11 @@ class LstmDecoder(CaptionDecoder):
         return {name: context[name][:, None, None].repeat(1, samples, 1, 1) for name in ("hidden", "memory")}
 
     def step(
-        self, previous: Tensor, position: int, context: Tensors, state: Tensors, live: Packing
+        self, previous: Tensor, position: int, context: Tensors, state: Tensors, packing: Packing
     ) -> Tensor:
-        words = self.dropout(self.embed(live.pack(previous)))
-        hidden, memory = self._cell(words, live.pack(state["hidden"]), live.pack(state["memory"]))
-        state.update(hidden=live.unpack(hidden), memory=live.unpack(memory))
+        words = self.dropout(self.embed(packing.pack(previous)))
+        hidden, memory = self._cell(words, packing.pack(state["hidden"]), packing.pack(state["memory"]))
+        state.update(hidden=packing.unpack(hidden), memory=packing.unpack(memory))
         return self.dropout(hidden)
 
     def _cell(self, inputs: Tensor, hidden: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from osct_plugin.data.folder import DataFolder
-from osct_plugin.data.text_files import read_text, write_text
+from osct_plugin.files import write_text
 from osct_plugin.metrics.names import METRICS, QUICK_METRICS
 from osct_plugin.pipeline.commands import BEST
 from osct_plugin.pipeline.plan import Plan
 from osct_plugin.pipeline.run_folder import MODEL, REPORT, RESULTS, RunFolder
 from osct_plugin.progress import Progress
+from osct_plugin.sources.text_files import read_text
 from osct_plugin.web import GALLERY
 from osct_plugin.web.report import Report, build_report, render_report
 from osct_plugin.web.runs import find_stages

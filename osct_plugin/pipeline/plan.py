@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from osct_plugin.errors import require
+from osct_plugin.options import flag_of
 from osct_plugin.pipeline import recipes
 
 TARGETS = ("meshed_transformer", "convcap", "show_attend_tell", "show_tell", "gru_captioner")
@@ -185,7 +186,7 @@ class _Planner:
         flags = ["--criterion", settings.pop("_name")]
         for name, value in settings.items():
             if value is not None:
-                flags += [f"--{name.replace('_', '-')}", str(value)]
+                flags += [flag_of(name), str(value)]
         flags += ["--repetition-in", "evaluation", "--optimizer", "adam", "--lr-scheduler", "fixed"]
 
         usual = self.stage("offpolicy", "rl", family, size)

@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from osct_plugin.data import selection, staging
-from osct_plugin.data.captions import CaptionedImage, Columns, read_captions
 from osct_plugin.data.folder import DataFolder
-from osct_plugin.errors import require
+from osct_plugin.errors import UserError
+from osct_plugin.options import flag_of
+from osct_plugin.sources.captions.discovery import read_captions
+from osct_plugin.sources.captions.record import Columns
+from osct_plugin.sources.example import Example
 
 if TYPE_CHECKING:
-    from osct_plugin.data.features import FeatureSource
-    from osct_plugin.data.prepare import TextSummary
+    from osct_plugin.data.writing import TextSummary
+    from osct_plugin.sources.regions import FeatureSource
 
 MIN_COUNT = 5
 _FOR_PHOTOS = ("image_size", "grid", "pooling", "regions", "extractor_precision")
@@ -59,8 +62,8 @@ class Source:
     def __init__(self, path: Path, options: PrepareOptions) -> None:
         for name in _FOR_PHOTOS if options.features else ("feature_lists",):
             state = "with" if options.features else "without"
-            flag = f"--{name.replace('_', '-')}"
-            require(not getattr(options, name), f"{flag} has no use {state} --features. Leave it out.")
+            if getattr(options, name):
+                raise UserError(f"{flag_of(name)} has no use {state} --features. Leave it out.")
         self._options = options
         self._root = options.images or (path if path.is_dir() else path.parent)
         columns = Columns(options.image_column, options.text_column, options.split_column)
@@ -72,14 +75,14 @@ class Source:
             self._selection.find_photos(self._root, options.skip_missing)
 
     @property
-    def images(self) -> list[CaptionedImage]:
+    def images(self) -> list[Example]:
         if self._options.join_captions:
             return [selection.joined(image, self._options.seed) for image in self._selection.images]
         return self._selection.images
 
     def write(self, out: Path, options: PrepareOptions) -> Prepared:
         """Do the long work. `options` may settle the vocabulary and extractor that were left open."""
-        from osct_plugin.data.prepare import summarise, write_folder
+        from osct_plugin.data.writing import summarise, write_folder
 
         photos = [] if self._imported else self._selection.keep_readable_photos(options.skip_missing)
         images = self.images
@@ -89,26 +92,26 @@ class Source:
         return Prepared(text, features, self._selection.skipped)
 
     def _find_features(self, paths: list[Path]) -> "FeatureSource":
-        from osct_plugin.data import importers
+        from osct_plugin.data.reuse import index_prepared, prepared_among
+        from osct_plugin.sources.features.index import imported_features, index_features, match_entries
 
         options = self._options
-        indexed = importers.index_features(paths, options.feature_lists or ())
-        found = importers.match_entries(self._selection.images, indexed)
+        origin = prepared_among(paths)
+        indexed = [*index_prepared(origin)] if origin else index_features(paths, options.feature_lists or ())
+        found = match_entries(self._selection.images, indexed)
         entries = self._selection.keep_found(
             found, f"features in {paths[0]}", "--features", options.skip_missing
         )
-        origin = importers.prepared_among(paths)
-        require(
-            not (origin and options.extractor), f"{origin} names its own extractor. Leave out --extractor."
-        )
+        if origin and options.extractor:
+            raise UserError(f"{origin} names its own extractor. Leave out --extractor.")
         reused = DataFolder(origin).manifest.extractor if origin else None
         self._selection.note_photos(self._root if reused and not reused.get("imported") else options.images)
-        features = importers.imported_features(entries, options.extractor)
+        features = imported_features(entries, options.extractor)
         return replace(features, identity=reused or features.identity)
 
 
 def _extracted(photos: list[Path], options: PrepareOptions) -> "FeatureSource":
-    from osct_plugin.data.extractors import DEFAULT_MODEL, ExtractorOptions, build_extractor
+    from osct_plugin.vision.extractors import DEFAULT_MODEL, ExtractorOptions, build_extractor
 
     settings = [getattr(options, name) for name in _FOR_PHOTOS]
     return build_extractor(ExtractorOptions(options.extractor or DEFAULT_MODEL, *settings)).source(photos)

@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from osct_plugin.data.text_files import write_text
 from osct_plugin.errors import UserError
+from osct_plugin.files import write_text
 from osct_plugin.progress import Progress
 
 LOG, COMMAND = "train.log", "command.sh"

@@ -11,8 +11,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from osct_plugin.data import staging
-from osct_plugin.data.text_files import write_text
 from osct_plugin.errors import UserError, require, some_of
+from osct_plugin.files import write_text
 from osct_plugin.pipeline.plan import Plan
 
 FORMAT = 1

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from osct_plugin.data.captions import Columns
-from osct_plugin.data.collector import collector_paused
-from osct_plugin.data.hypotheses import HypothesisFile, coco_results, short_names
-from osct_plugin.data.references import References, read_corpus, read_references
-from osct_plugin.data.spreadsheet import write_csv
-from osct_plugin.data.text_files import write_text
-from osct_plugin.errors import require
-from osct_plugin.metrics.language_model import LanguageModel
+from osct_plugin.compat.collector import collector_paused
+from osct_plugin.data.references import read_corpus, read_references
+from osct_plugin.errors import UserError, require
+from osct_plugin.files import write_csv, write_text
 from osct_plugin.metrics.scores import Scored, Scorer
+from osct_plugin.sources.captions.record import Columns
+from osct_plugin.sources.example import References
+from osct_plugin.sources.hypotheses import HypothesisFile, coco_results, short_names
+from osct_plugin.text.language_model import LanguageModel
 
 Systems = dict[str, dict[str, str]]
 """Each system's texts, by image id."""
@@ -82,9 +82,8 @@ def _check_outputs(options: ScoreOptions) -> None:
     inputs = (options.references, *options.hypotheses, options.cider_corpus, options.perplexity_lm)
     taken = [path.resolve() for path in inputs if path]
     for out in filter(None, (options.out, options.per_image, options.coco_results)):
-        require(
-            out.resolve() not in taken, f"{out} is named twice, and would be overwritten. Name another file."
-        )
+        if out.resolve() in taken:
+            raise UserError(f"{out} is named twice, and would be overwritten. Name another file.")
         taken.append(out.resolve())
 
 

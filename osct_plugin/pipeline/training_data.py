@@ -7,13 +7,14 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from osct_plugin.data.captions import CaptionedImage
 from osct_plugin.data.folder import DataFolder, is_data_folder
-from osct_plugin.data.prepare import summarise
-from osct_plugin.errors import require
+from osct_plugin.data.writing import summarise
+from osct_plugin.errors import UserError, require
+from osct_plugin.options import flag_of
 from osct_plugin.pipeline import plan
 from osct_plugin.pipeline.prepare import PrepareOptions, Source
 from osct_plugin.progress import say, wrapped
+from osct_plugin.sources.example import Example
 
 
 class TrainingData:
@@ -31,10 +32,8 @@ class TrainingData:
             )
             self._images = _images_of(DataFolder(path))
         for split in ("valid", "test"):
-            require(
-                any(image.split == split for image in self._images),
-                f"{path} has no image left for the {split} split. Add images to it.",
-            )
+            if not any(image.split == split for image in self._images):
+                raise UserError(f"{path} has no image left for the {split} split. Add images to it.")
 
     @property
     def folder(self) -> Path:
@@ -103,12 +102,12 @@ class TrainingData:
 def given_flags(options: Any) -> dict[str, Any]:
     """The fields of an options dataclass that are not at their defaults, by flag, and fit for JSON."""
     given = {
-        f"--{field.name.replace('_', '-')}": getattr(options, field.name)
+        flag_of(field.name): getattr(options, field.name)
         for field in fields(options)
         if getattr(options, field.name) != field.default
     }
     return json.loads(json.dumps(given, default=lambda path: str(path.resolve())))
 
 
-def _images_of(folder: DataFolder) -> list[CaptionedImage]:
-    return [image for split in folder.manifest.counts for image in folder.images(split)]
+def _images_of(folder: DataFolder) -> list[Example]:
+    return [image for split in folder.manifest.counts for image in folder.examples(split)]

@@ -31,10 +31,10 @@ class Allowed:
         never = words.new_zeros(len(words))
         return cls(torch.where(words, 0.0, BANNED_LOGIT), words.sum(dim=1, dtype=torch.int32), never, never)
 
-    def sums(self, live: Tensor) -> dict[str, Tensor]:
+    def sums(self, mask: Tensor) -> dict[str, Tensor]:
         """The diagnostics, summed over the rows that are not padding."""
         parts = {"allowed_words": self.count, "backed_off": self.backed_off, "fallbacks": self.fallback}
-        return {name: (part * live).sum() for name, part in parts.items()} | {"constrained": live.sum()}
+        return {name: (part * mask).sum() for name, part in parts.items()} | {"constrained": mask.sum()}
 
 
 class Prior:
@@ -50,25 +50,20 @@ class Prior:
         """Judge the next word of prefixes (rows, length). `memory` lasts for one decoding, step by step."""
         raise NotImplementedError
 
-    def allowed_along(self, texts: Tensor, cells: Tensor | None) -> Allowed:
-        """What each word of texts (rows, length) faced. `cells` picks among the flattened positions."""
-        return self.allowed(prefixes_along(texts, cells, self.dictionary.eos()), {})
+    def allowed_in_texts(self, texts: Tensor, places: Tensor | None) -> Allowed:
+        """`allowed` before each token of texts (rows, length), or only at these flattened `places`."""
+        return self.allowed(prefixes_in_texts(texts, places, self.dictionary.eos()), {})
 
     def content(self) -> dict[str, Any]:
         """What a checkpoint must hold to rebuild the prior with no other file."""
         return {}
 
 
-def unwritten(dictionary: Dictionary) -> list[int]:
-    """The tokens that no model writes."""
-    return [dictionary.bos(), dictionary.pad(), dictionary.unk()]
-
-
-def prefixes_along(texts: Tensor, cells: Tensor | None, end: int) -> Tensor:
-    """The prefix (cells, length) of each word of texts (rows, length), padded on the left with `end`."""
+def prefixes_in_texts(texts: Tensor, places: Tensor | None, end: int) -> Tensor:
+    """The prefix (tokens, length) of each word of texts (rows, length), padded on the left with `end`."""
     length = texts.size(1)
     prefixes = functional.pad(texts[:, :-1], (length, 0), value=end).unfold(1, length, 1).flatten(0, 1)
-    return prefixes if cells is None else prefixes[cells]
+    return prefixes if places is None else prefixes[places]
 
 
 def parent_rows(prefixes: Tensor, last_prefixes: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ import torch
 from fairseq.data import Dictionary
 from torch import Tensor
 
-from osct_plugin.priors.base import BANNED_LOGIT, Allowed, Prior, prefixes_along, unwritten
+from osct_plugin.priors.base import BANNED_LOGIT, Allowed, Prior, prefixes_in_texts
 from osct_plugin.priors.repetition import Repetition
+from osct_plugin.text.vocabulary import PAD, UNWRITTEN
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +28,16 @@ class Constraint:
         """As `Prior.allowed`."""
         return self._with_rules(self.prior.allowed(prefixes, memory) if self.prior else None, prefixes)
 
-    def allowed_along(self, texts: Tensor, cells: Tensor | None) -> Allowed:
-        """As `Prior.allowed_along`."""
-        allowed = self.prior.allowed_along(texts, cells) if self.prior else None
-        return self._with_rules(allowed, prefixes_along(texts, cells, self.dictionary.eos()))
+    def allowed_in_texts(self, texts: Tensor, places: Tensor | None) -> Allowed:
+        """As `Prior.allowed_in_texts`."""
+        allowed = self.prior.allowed_in_texts(texts, places) if self.prior else None
+        return self._with_rules(allowed, prefixes_in_texts(texts, places, self.dictionary.eos()))
+
+    def sums_in_texts(self, texts: Tensor) -> dict[str, Tensor]:
+        """The diagnostics of `Allowed.sums`, over the tokens of padded texts (rows, length)."""
+        mask = (texts != PAD).flatten()
+        places = mask.nonzero().squeeze(1)
+        return self.allowed_in_texts(texts, places).sums(mask[places])
 
     def _with_rules(self, allowed: Allowed | None, prefixes: Tensor) -> Allowed:
         if allowed and not self.rules:
@@ -41,9 +48,7 @@ class Constraint:
             rule.add_to(penalties, prefixes, self.dictionary.eos())
         if allowed is None:
             never = prefixes.new_zeros(rows, dtype=torch.bool)
-            return Allowed(
-                penalties, prefixes.new_full((rows,), size - len(unwritten(self.dictionary))), never, never
-            )
+            return Allowed(penalties, prefixes.new_full((rows,), size - len(UNWRITTEN)), never, never)
         bias = allowed.bias.add_(penalties)
         stuck = bias.amax(dim=1) <= BANNED_LOGIT
         bias = torch.where(stuck.unsqueeze(1), penalties, bias)

@@ -10,8 +10,9 @@ from omegaconf import OmegaConf
 from torch import Tensor
 from torch.nn import functional
 
-from osct_plugin.data.tokeniser import FULL_STOP
-from osct_plugin.priors.base import Allowed, Prior, parent_rows, prefixes_along, unwritten
+from osct_plugin.priors.base import Allowed, Prior, parent_rows, prefixes_in_texts
+from osct_plugin.text.ptb import FULL_STOP
+from osct_plugin.text.vocabulary import UNWRITTEN
 
 
 class NeuralPrior(Prior):
@@ -27,7 +28,7 @@ class NeuralPrior(Prior):
         )
         self._model = models.build_model(cfg, task, from_checkpoint=True).eval().requires_grad_(False)
         self._model.load_state_dict(content["weights"])
-        self._unwritten = torch.tensor(unwritten(dictionary))
+        self._unwritten = torch.tensor(UNWRITTEN)
 
     def allowed(self, prefixes: Tensor, memory: dict[str, Any]) -> Allowed:
         if memory:
@@ -37,11 +38,11 @@ class NeuralPrior(Prior):
         probabilities = self._probabilities(prefixes, memory["state"])[:, -1]
         return Allowed.of(probabilities >= self._lowest(probabilities, prefixes))
 
-    def allowed_along(self, texts: Tensor, cells: Tensor | None) -> Allowed:
-        end, picked = self.dictionary.eos(), slice(None) if cells is None else cells
+    def allowed_in_texts(self, texts: Tensor, places: Tensor | None) -> Allowed:
+        end, picked = self.dictionary.eos(), slice(None) if places is None else places
         previous = functional.pad(texts[:, :-1], (1, 0), value=end)
         probabilities = self._probabilities(previous, None).flatten(0, 1)[picked]
-        lowest = self._lowest(probabilities, prefixes_along(texts, cells, end))
+        lowest = self._lowest(probabilities, prefixes_in_texts(texts, places, end))
         # This pass rounds differently from the steps, so a word drawn at the threshold needs some slack.
         drawn = texts.flatten()[picked].unsqueeze(1)
         passed = probabilities.gather(1, drawn) >= 0.99 * lowest

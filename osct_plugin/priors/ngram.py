@@ -9,7 +9,8 @@ import torch
 from fairseq.data import Dictionary
 from torch import Tensor
 
-from osct_plugin.priors.base import BANNED_LOGIT, Allowed, Prior, unwritten
+from osct_plugin.priors.base import BANNED_LOGIT, Allowed, Prior
+from osct_plugin.text.vocabulary import UNWRITTEN
 
 
 def count_ngrams(
@@ -25,7 +26,7 @@ def count_ngrams(
     # Padding with the end token lets a text's first words be judged as first words.
     start = [end] * (order - 1)
     tokens = np.fromiter(chain.from_iterable((*start, *text, -1) for text in texts), np.int64)
-    places = np.flatnonzero((tokens != end) & ~np.isin(tokens, unwritten(dictionary)))
+    places = np.flatnonzero((tokens != end) & ~np.isin(tokens, UNWRITTEN))
     tokens[tokens == -1] = end
 
     nodes = np.zeros_like(places)
@@ -82,7 +83,7 @@ class NgramPrior(Prior):
             # Every row takes as many words, repeating its last, so that no shape depends on a value.
             steps = torch.arange(self._widest, device=prefixes.device).minimum(count.unsqueeze(1) - 1)
             bias.scatter_(1, words[first.unsqueeze(1) + steps].long(), 0.0)
-        everything = size - len(unwritten(self.dictionary))
+        everything = size - len(UNWRITTEN)
         return Allowed(bias, count.masked_fill(lost, everything), ~whole & ~lost, lost)
 
     def content(self) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """The behaviour policy, frozen or tracking the target."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
-from osct_plugin.models.base import Captioner
+if TYPE_CHECKING:
+    from osct_plugin.models.base import Captioner
 
 
 class BehaviourPolicy:
@@ -16,44 +17,32 @@ class BehaviourPolicy:
 
     CLIP_NORM = 1.0
 
-    def __init__(self, model: Captioner, tracking_rate: float | None) -> None:
+    def __init__(self, model: "Captioner", tracking_rate: float | None) -> None:
         """`tracking_rate` is a multiple of the target's learning rate, or `None` for a frozen policy."""
         self.tracks = tracking_rate is not None
         # It stays in training mode for cuDNN's sake, and never uses dropout.
         self.model = model.train().requires_grad_(self.tracks)
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.eval()
         self._rate = tracking_rate or 0.0
         self._optimiser = torch.optim.Adam(model.parameters(), betas=(0.9, 0.98), fused=True)
-        self._loss: Tensor | None = None
-        self.batches = 0
-        """How many have added their gradients since the last step."""
 
-    def imitate(self, imitation: Tensor, live: Tensor) -> None:
-        """Note the loss: the mean of `Rescored.imitation` over the live cells."""
-        self._loss = (imitation * live).sum() / live.sum()
+    def step(self, target_rate: float, total_scale: float) -> None:
+        """Step on the mean gradient of this update's batches on every rank.
 
-    def take_loss(self) -> Tensor:
-        loss, self._loss = self._loss, None
-        assert loss is not None
-        return loss
-
-    def backward(self, ignore_grad: bool) -> None:
-        if self._loss is not None:
-            (self.take_loss() * (not ignore_grad)).backward()
-            self.batches += 1
-
-    def step(self, target_rate: float) -> None:
-        """Step on the mean gradient of this update's batches on every rank."""
+        `total_scale` counts this rank's batches, each times the loss scale of its backward pass.
+        """
         if not self.tracks:
             return
         gradients = [weights.grad for weights in self.model.parameters() if weights.grad is not None]
-        batches, self.batches = self.batches, 0
         if distributed.is_initialized():
-            batches *= distributed.get_world_size()
+            total_scale *= distributed.get_world_size()
             total = torch.cat([gradient.flatten() for gradient in gradients])
             distributed.all_reduce(total)
             parts = total.split([gradient.numel() for gradient in gradients])
             torch._foreach_copy_(gradients, [*map(Tensor.view_as, parts, gradients)])
-        torch._foreach_div_(gradients, batches)
+        torch._foreach_div_(gradients, total_scale)
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.CLIP_NORM, foreach=True)
         # The fused Adam then skips a batch that overflowed in half precision, without the host waiting.
         self._optimiser.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]

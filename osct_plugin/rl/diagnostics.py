@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from osct_plugin.text.vocabulary import END, PAD
+
 logger = logging.getLogger(__name__)
 
 # Each figure is a ratio of two sums, since only sums can be combined across batches and ranks.
@@ -31,9 +33,9 @@ _IN_PERCENT = ("alike", "weight_ess", "cut", "bad_endings", "backed_off", "fallb
 
 
 def sample_sums(
-    rewards: Tensor, baseline: Tensor, lengths: Tensor, cut: Tensor, ends_badly: Tensor
+    tokens: Tensor, rewards: Tensor, baseline: Tensor, ends_badly: Tensor
 ) -> dict[str, Tensor | int]:
-    """Sums over all that was drawn. Tensors are (images, samples); a greedy baseline is (images, 1)."""
+    """Sums over all the texts (images, samples, length) that were drawn. A greedy baseline is (images, 1)."""
     advantage = rewards - baseline
     # A lone sample has only its baseline to be like.
     spread = rewards.amax(dim=1) - rewards.amin(dim=1) if rewards.size(1) > 1 else advantage.abs()
@@ -45,23 +47,23 @@ def sample_sums(
         "advantage": advantage.sum(),
         "advantage_abs": advantage.abs().sum(),
         "alike": (spread < 1e-5).sum(),
-        "length": lengths.sum(),
-        "cut": cut.sum(),
+        "length": (tokens != PAD).sum(),
+        "cut": (tokens != END).all(dim=2).sum(),
         "bad_endings": ends_badly.sum(),
     }
 
 
-def policy_sums(entropy: Tensor, kl: Tensor, live: Tensor, weight: Tensor) -> dict[str, Tensor | int]:
-    """Sums over the rescored tokens. Each tensor is (cells,)."""
+def policy_sums(entropy: Tensor, kl: Tensor, mask: Tensor, weight: Tensor) -> dict[str, Tensor | int]:
+    """Sums over the rescored tokens. `mask` is false for padding."""
     shares = weight / weight.max().clamp(min=1e-37)
     return {
         "batches": 1,
-        "tokens": live.sum(),
-        "entropy": (entropy * live).sum(),
-        "kl": (kl * live).sum(),
+        "tokens": mask.sum(),
+        "entropy": (entropy * mask).sum(),
+        "kl": (kl * mask).sum(),
         "weight": weight.sum(),
         "weight_max": weight.max(),
-        "weight_ess": shares.sum().square() / (shares.square().sum() * live.sum()).clamp(min=1e-37),
+        "weight_ess": shares.sum().square() / (shares.square().sum() * mask.sum()).clamp(min=1e-37),
     }
 
 

@@ -35,21 +35,19 @@ class Weighting:
     cap: float | None = None
     whole_sequence: bool = False
 
-    def __call__(self, log_target: Tensor, log_behaviour: Tensor, live: Tensor) -> Tensor:
-        """Each token's weight, without gradient. All tensors are (images, samples, length)."""
-        log_ratio = (log_target - log_behaviour).detach()
+    def __call__(self, log_ratio: Tensor, mask: Tensor) -> Tensor:
+        """Each token's weight, without gradient, from log π − log b. All are (images, samples, length)."""
+        log_ratio = log_ratio.detach()
         if share := self.relative_share:
-            mixture = torch.logaddexp(
-                log_ratio + math.log(share), torch.full_like(log_ratio, math.log1p(-share))
-            )
-            log_ratio = log_ratio - mixture
+            behaviour_share = torch.full_like(log_ratio, math.log1p(-share))
+            log_ratio = log_ratio - torch.logaddexp(log_ratio + math.log(share), behaviour_share)
         if self.floor is not None:
             log_ratio = log_ratio.clamp(min=math.log(self.floor))
         if self.cap is not None:
             log_ratio = log_ratio.clamp(max=math.log(self.cap))
         if self.whole_sequence:
-            log_ratio = log_ratio.masked_fill(~live, 0).sum(dim=2, keepdim=True)
-        return log_ratio.clamp(max=LARGEST_LOG_WEIGHT).exp() * live
+            log_ratio = log_ratio.masked_fill(~mask, 0).sum(dim=2, keepdim=True)
+        return log_ratio.clamp(max=LARGEST_LOG_WEIGHT).exp() * mask
 
 
 def policy_gradient_loss(

@@ -2,29 +2,26 @@
 
 import copy
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
-from osct_plugin.hardware import has_fast_bfloat16
-from osct_plugin.models.base import CaptionDecoder, Tensors
+from osct_plugin import devices
 from osct_plugin.models.packing import Packing
-from osct_plugin.priors.constraint import Constraint
+from osct_plugin.rl.policy import Policy
+from osct_plugin.text.vocabulary import END, PAD
+
+if TYPE_CHECKING:
+    from osct_plugin.models.base import CaptionDecoder
+    from osct_plugin.priors.constraint import Constraint
 
 BLOCK = 64
 
 
-def roll_out(
-    decoder: CaptionDecoder,
-    context: Tensors,
-    sampled: int,
-    greedy: bool,
-    temperature: float = 1.0,
-    constraint: Constraint | None = None,
-) -> Tensor:
+def roll_out(policy: Policy, sampled: int, greedy: bool, constraint: "Constraint | None" = None) -> Tensor:
     """Draw `sampled` texts for each image and then, if `greedy`, its greedy text, all in one batch.
 
     On a CPU finished rows are dropped. Elsewhere every shape is fixed, so that the loop can be captured.
@@ -33,45 +30,36 @@ def roll_out(
         Tokens (images, sampled + greedy, length), padded after the end token. A cut text has no end token.
     """
     with torch.inference_mode(), parametrize.cached():
-        words = _steps(decoder, context, sampled, greedy, temperature, constraint)
-    # Joined out here, so that the rescoring may keep them for its backward pass.
-    return torch.cat(words, dim=2)
+        steps = _steps(policy, sampled, greedy, constraint)
+    # Joined outside inference mode, so that the rescoring may keep them for its backward pass.
+    return torch.cat(steps, dim=2)
 
 
-def _steps(
-    decoder: CaptionDecoder,
-    context: Tensors,
-    sampled: int,
-    greedy: bool,
-    temperature: float,
-    constraint: Constraint | None,
-) -> list[Tensor]:
-    pad, end = decoder.dictionary.pad(), decoder.dictionary.eos()
-    part = next(iter(context.values()))
-    previous = torch.full((len(part), sampled + greedy, 1), end, device=part.device)
-    is_greedy = (
-        (torch.arange(sampled + greedy, device=part.device) >= sampled).unsqueeze(1).expand_as(previous)
-    )
+def _steps(policy: Policy, sampled: int, greedy: bool, constraint: "Constraint | None") -> list[Tensor]:
+    decoder, context, rows = policy.decoder, policy.context, sampled + greedy
+    any_part = next(iter(context.values()))
+    previous = torch.full((len(any_part), rows, 1), END, device=any_part.device)
+    is_greedy = (torch.arange(rows, device=any_part.device) >= sampled).unsqueeze(1).expand_as(previous)
     unfinished = torch.ones_like(previous, dtype=torch.bool)
-    state = decoder.start(context, sampled + greedy)
+    state = decoder.start(context, rows)
     texts = [previous]
-    memory: dict[str, Any] = {}
+    prior_memory: dict[str, Any] = {}
     for position in range(decoder.max_length):
-        live = Packing.of(unfinished)
-        hidden = decoder.step(previous, position, context, state, live)
-        logits = decoder.policy_logits(hidden, temperature).float()
+        packing = Packing.of(unfinished)
+        hidden = decoder.step(previous, position, context, state, packing)
+        logits = decoder.policy_logits(hidden, policy.temperature).float()
         if constraint:
-            prefixes = live.pack(torch.stack(texts, dim=3))
-            logits.add_(constraint.allowed(prefixes, memory).bias, alpha=1 / temperature)
+            prefixes = packing.pack(torch.stack(texts, dim=3))
+            logits.add_(constraint.allowed(prefixes, prior_memory).bias, alpha=1 / policy.temperature)
         if greedy and position == 0:
             # fairseq-generate never writes an empty text, and validation must agree with it.
-            logits[:, end].masked_fill_(live.pack(is_greedy), -math.inf)
+            logits[:, END].masked_fill_(packing.pack(is_greedy), -math.inf)
         words = draw_words(logits) if sampled else logits.max(dim=1).indices
         if sampled and greedy:
-            words = torch.where(live.pack(is_greedy), logits.max(dim=1).indices, words)
-        previous = live.unpack(words).masked_fill(~unfinished, pad)
+            words = torch.where(packing.pack(is_greedy), logits.max(dim=1).indices, words)
+        previous = packing.unpack(words).masked_fill(~unfinished, PAD)
         texts.append(previous)
-        unfinished = unfinished & (previous != end)
+        unfinished = unfinished & (previous != END)
         if unfinished.is_cpu and not unfinished.any():
             break
     return texts[1:]
@@ -81,7 +69,8 @@ def draw_words(logits: Tensor) -> Tensor:
     """One draw from the softmax of each row of logits (rows, words)."""
     if not logits.is_cpu:
         # Gumbel-max: the largest of the logits, each with this noise added, is such a draw.
-        return (logits - torch.rand_like(logits).clamp_(min=1e-20).log_().neg_().log_()).max(dim=1).indices
+        uniform = torch.rand_like(logits).clamp_(min=1e-20)
+        return (logits - uniform.log_().neg_().log_()).max(dim=1).indices
     # On a CPU both noise and a running sum are slow over every word, so a block of words is drawn first.
     blocks = functional.pad(logits.softmax(dim=1), (0, -logits.size(1) % BLOCK)).unflatten(1, (-1, BLOCK))
     block = _draw_in_proportion(blocks.sum(dim=2))
@@ -95,33 +84,24 @@ def _draw_in_proportion(weights: Tensor) -> Tensor:
 
 
 class Sampler:
-    """One policy's roll-outs. Under autocast they run on a half-precision twin, which casts nothing."""
+    """Equals `roll_out`. Under autocast it runs on a half-precision copy, which needs no casts."""
 
-    def __init__(self, temperature: float) -> None:
-        self.temperature = temperature
-        self._twin: CaptionDecoder | None = None
+    def __init__(self) -> None:
+        self._copy: CaptionDecoder | None = None
 
     @torch.no_grad()
     def __call__(
-        self,
-        decoder: CaptionDecoder,
-        context: Tensors,
-        sampled: int,
-        greedy: bool,
-        constraint: Constraint | None = None,
+        self, policy: Policy, sampled: int, greedy: bool, constraint: "Constraint | None" = None
     ) -> Tensor:
-        device = "cuda" if decoder.banned.is_cuda else "cpu"
+        device = "cuda" if policy.decoder.banned.is_cuda else "cpu"
         if not torch.is_autocast_enabled(device):
-            return roll_out(decoder, context, sampled, greedy, self.temperature, constraint)
+            return roll_out(policy, sampled, greedy, constraint)
         half = torch.get_autocast_dtype(device)
-        if self._twin is None:
-            self._twin = copy.deepcopy(decoder).to(half).eval().requires_grad_(False)
-        torch._foreach_copy_(list(self._twin.parameters()), list(decoder.parameters()))
-        if (device, half) == ("cpu", torch.bfloat16) and has_fast_bfloat16(decoder.banned.device):
-            for layer in self._twin.modules():
-                getattr(layer, "prepack", lambda: None)()
+        if self._copy is None:
+            self._copy = copy.deepcopy(policy.decoder).to(half).eval().requires_grad_(False)
+        torch._foreach_copy_(list(self._copy.parameters()), list(policy.decoder.parameters()))
         context = {
-            name: part.to(half) if part.is_floating_point() else part for name, part in context.items()
+            name: part.to(half) if part.is_floating_point() else part for name, part in policy.context.items()
         }
-        with torch.autocast(device, enabled=False):
-            return roll_out(self._twin, context, sampled, greedy, self.temperature, constraint)
+        with torch.autocast(device, enabled=False), devices.weights_held_still(self._copy.banned):
+            return roll_out(Policy(self._copy, context, policy.temperature), sampled, greedy, constraint)

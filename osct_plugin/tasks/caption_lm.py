@@ -12,9 +12,9 @@ from fairseq.tasks import register_task
 from fairseq.tasks.language_modeling import LanguageModelingConfig, LanguageModelingTask
 
 from osct_plugin.data.folder import DataFolder
-from osct_plugin.data.tokeniser import model_tokens
 from osct_plugin.tasks import checkpoints
-from osct_plugin.tasks.dataset import encode, load_dictionary
+from osct_plugin.tasks.adapter import dictionary_of
+from osct_plugin.text.vocabulary import END, PAD
 
 
 @register_task("caption_lm", dataclass=LanguageModelingConfig)
@@ -26,7 +26,7 @@ class CaptionLanguageModelling(LanguageModelingTask):
 
     @classmethod
     def setup_dictionary(cls, args: Any, **kwargs: Any) -> tuple[Dictionary, Dictionary]:
-        dictionary = load_dictionary(DataFolder(Path(args.data or "")))
+        dictionary = dictionary_of(DataFolder(Path(args.data or "")).vocabulary())
         return dictionary, dictionary
 
     def has_sharded_data(self, split: str) -> bool:
@@ -34,15 +34,12 @@ class CaptionLanguageModelling(LanguageModelingTask):
 
     def load_dataset(self, split: str, **kwargs: Any) -> None:
         """An item is one reference, which starts from the end token as a captioner's text does."""
-        pad, end = self.dictionary.pad(), self.dictionary.eos()
-        texts = [
-            [*encode(model_tokens(text), self.dictionary), end]
-            for image in DataFolder(Path(self.args.data)).images(split)
-            for text in image.references
-        ]
+        folder = DataFolder(Path(self.args.data))
+        encode = folder.vocabulary().encode
+        texts = [[*encode(text), END] for example in folder.examples(split) for text in example.references]
         sizes = np.array([*map(len, texts)])
         tokens = torch.tensor([*chain.from_iterable(texts)]).split(sizes.tolist())
-        blocks = TokenBlockDataset(tokens, sizes, None, pad, end, break_mode="eos", include_targets=True)
+        blocks = TokenBlockDataset(tokens, sizes, None, PAD, END, break_mode="eos", include_targets=True)
         self.datasets[split] = MonolingualDataset(
             blocks, sizes, self.dictionary, shuffle=True, targets=["future"]
         )

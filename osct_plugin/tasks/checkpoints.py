@@ -9,17 +9,18 @@ from fairseq.data import Dictionary
 
 from osct_plugin.data.folder import DICTIONARY, Manifest
 from osct_plugin.errors import UserError, require
+from osct_plugin.text.vocabulary import WordVocabulary
 
 FORMAT = 1
 LM_FORMAT = 1
 _REMEDY = "Use the DATA folder that it was trained on, or train it again on this one."
 
 
-def describe_data(manifest: Manifest, dictionary: Dictionary) -> dict[str, Any]:
+def describe_data(manifest: Manifest, vocabulary: WordVocabulary) -> dict[str, Any]:
     """The part of a checkpoint's `task_state` that makes it usable alone, in plain lists and dicts."""
     return {
         "osct_format": FORMAT,
-        "vocabulary": list(dictionary.symbols),
+        "vocabulary": vocabulary.symbols,
         "tokeniser": manifest.tokeniser,
         "extractor": manifest.extractor,
         "feature_width": manifest.feature_width,
@@ -76,12 +77,12 @@ def _load(path: str | Path, name: str) -> dict[str, Any]:
     return checkpoint if isinstance(checkpoint, dict) else {}
 
 
-def _check_vocabulary(theirs: list[str], ours: list[str], name: str) -> None:
-    if theirs != ours:
+def _check_vocabulary(recorded: list[str], expected: list[str], name: str) -> None:
+    if recorded != expected:
         differences = (
-            f"{a!r} where dict.txt has {b!r}" for a, b in zip(theirs, ours, strict=False) if a != b
+            f"{a!r} where dict.txt has {b!r}" for a, b in zip(recorded, expected, strict=False) if a != b
         )
-        difference = next(differences, f"{len(theirs):,} tokens against {len(ours):,}")
+        difference = next(differences, f"{len(recorded):,} tokens against {len(expected):,}")
         raise UserError(f"{name} has another vocabulary than the DATA folder: {difference}. {_REMEDY}")
 
 
@@ -95,12 +96,12 @@ def _check_format(recorded: dict[str, Any], name: str) -> None:
 def check_same_data(recorded: dict[str, Any], data: dict[str, Any], name: str) -> None:
     _check_format(recorded, name)
     _check_vocabulary(recorded["vocabulary"], data["vocabulary"], name)
-    theirs, ours = recorded["extractor"], data["extractor"]
-    if theirs.get("imported") and ours.get("imported"):
+    trained_on, given = recorded["extractor"], data["extractor"]
+    if trained_on.get("imported") and given.get("imported"):
         require(
-            theirs == ours,
-            f"{name} was trained on the features {theirs['name']}, and the DATA folder has {ours['name']}. "
-            f"{_REMEDY} Or, if one extractor made both, prepare with --extractor {theirs['name']}.",
+            trained_on == given,
+            f"{name} was trained on the features {trained_on['name']}, and DATA has {given['name']}. "
+            f"{_REMEDY} If one extractor made both, give --extractor {trained_on['name']}.",
         )
     for key in ("tokeniser", "extractor", "feature_width"):
         if recorded[key] != data[key]:

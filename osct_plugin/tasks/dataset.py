@@ -5,23 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from fairseq.data import Dictionary, FairseqDataset
+from fairseq.data import FairseqDataset
 from torch import Tensor
 
 from osct_plugin.data.features import FeatureFile
-from osct_plugin.data.folder import DICTIONARY, DataFolder
-from osct_plugin.metrics.token_scorer import TokenScorer
-
-
-def load_dictionary(folder: DataFolder) -> Dictionary:
-    with folder.reading(DICTIONARY) as path:
-        return Dictionary.load(str(path))
-
-
-def encode(tokens: Sequence[str], dictionary: Dictionary) -> list[int]:
-    """Token ids. The unknown token is the last special one, so a "</s>" in a caption is unknown too."""
-    indices, unknown = dictionary.indices, dictionary.unk()
-    return [index if (index := indices.get(token, 0)) > unknown else unknown for token in tokens]
+from osct_plugin.rewards.reward import Reward
+from osct_plugin.sources.example import Example
+from osct_plugin.text.vocabulary import END, PAD, WordVocabulary
 
 
 def _stacked(arrays: list[np.ndarray], padding: int) -> Tensor:
@@ -39,35 +29,32 @@ def padded_regions(regions: list[np.ndarray]) -> dict[str, Tensor]:
 class CaptionDataset(FairseqDataset):
     """An item is an image and one of its references, as the target.
 
-    With `per_reference` there is an item for every reference. Otherwise there is one for every image,
-    numbered by its row in the split, and each epoch takes the image's next reference.
+    In training without a `scorer` there is an item for every reference. Otherwise there is one for every
+    image, numbered by its row in the split, and each epoch of training takes the image's next reference.
     """
 
     def __init__(
         self,
         split: str,
-        ids: Sequence[str],
-        references: Sequence[Sequence[Sequence[str]]],
+        examples: Sequence[Example],
         features: FeatureFile,
-        dictionary: Dictionary,
+        vocabulary: WordVocabulary,
         max_length: int,
-        per_reference: bool,
-        shuffle: bool,
-        scorer: TokenScorer | None,
+        scorer: Reward | None = None,
+        training: bool = False,
     ) -> None:
-        self.split, self.ids, self.features, self.scorer = split, ids, features, scorer
-        self.per_reference, self.shuffle, self.max_length = per_reference, shuffle, max_length
-        self.pad, self.end = dictionary.pad(), dictionary.eos()
+        self.split, self.features, self.scorer = split, features, scorer
+        self.ids = [example.id for example in examples]
+        self.per_reference, self.shuffle, self.max_length = training and not scorer, training, max_length
         self.epoch = 1
         # A cut reference gets no end token, which would teach the model to stop in mid-sentence.
-        encoded = [
-            [*encode(tokens, dictionary), self.end][:max_length] for image in references for tokens in image
-        ]
-        self.cut_references = sum(tokens[-1] != self.end for tokens in encoded)
+        texts = [text for example in examples for text in example.references]
+        encoded = [[*vocabulary.encode(text), END][:max_length] for text in texts]
+        self.references, self.cut_references = len(texts), sum(tokens[-1] != END for tokens in encoded)
         self._tokens = np.array([token for tokens in encoded for token in tokens], dtype=np.int32)
         self._first_token = np.cumsum([0, *map(len, encoded)])
-        self._first_reference = np.cumsum([0, *map(len, references)])
-        self._owner = np.repeat(np.arange(len(ids)), np.diff(self._first_reference))
+        self._first_reference = np.cumsum([0, *(len(example.references) for example in examples)])
+        self._owner = np.repeat(np.arange(len(examples)), np.diff(self._first_reference))
 
     def __len__(self) -> int:
         return len(self._owner if self.per_reference else self.ids)
@@ -92,8 +79,8 @@ class CaptionDataset(FairseqDataset):
         if not samples:
             return {}
         rows, regions, targets = map(list, zip(*samples, strict=True))
-        previous = [np.append(self.end, tokens[:-1]) for tokens in targets]
-        target = _stacked(targets, self.pad)
+        previous = [np.append(END, tokens[:-1]) for tokens in targets]
+        target = _stacked(targets, PAD)
         return {
             "id": torch.tensor(rows),
             "split": self.split,
@@ -102,10 +89,10 @@ class CaptionDataset(FairseqDataset):
             "net_input": {
                 **padded_regions(regions),
                 "reference": target,
-                "prev_output_tokens": _stacked(previous, self.pad),
+                "prev_output_tokens": _stacked(previous, PAD),
             },
             "target": target,
-            "references": self.scorer and self.scorer.corpus.select(rows),
+            "references": self.scorer and self.scorer.batch(rows),
         }
 
     def ordered_indices(self) -> np.ndarray:

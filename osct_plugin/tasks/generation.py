@@ -8,6 +8,7 @@ from typing import Any
 
 from fairseq.data import Dictionary
 from fairseq.tasks import FairseqTask
+from omegaconf import OmegaConf
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -15,7 +16,9 @@ from osct_plugin.priors.constraint import Constraint
 from osct_plugin.priors.repetition import Repetition
 from osct_plugin.priors.search import SearchHook, without_fillers
 from osct_plugin.rl import diagnostics
+from osct_plugin.tasks.adapter import dictionary_of
 from osct_plugin.tasks.prior_options import Constraints
+from osct_plugin.text.vocabulary import PAD, WordVocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +26,12 @@ Hypotheses = list[list[dict[str, Tensor]]]
 
 
 class DecodingTask(FairseqTask):
-    """The part of a task that generates. A subclass gives the dictionary, the limit and the constraints."""
+    """The part of a task that builds models and generates. A subclass gives the constraints."""
 
-    _dictionary: Dictionary
-    max_length: int
+    def __init__(self, cfg: Any, vocabulary: WordVocabulary, feature_width: int, max_length: int) -> None:
+        super().__init__(cfg)
+        self.vocabulary, self.feature_width, self.max_length = vocabulary, feature_width, max_length
+        self._dictionary = dictionary_of(vocabulary)
 
     @cached_property
     def constraints(self) -> Constraints:
@@ -40,25 +45,25 @@ class DecodingTask(FairseqTask):
     def target_dictionary(self) -> Dictionary:
         return self._dictionary
 
+    def restore_model(self, checkpoint: dict[str, Any]) -> Any:
+        model = self.build_model(OmegaConf.create(checkpoint["cfg"]["model"]), from_checkpoint=True)
+        model.load_state_dict(checkpoint["model"])
+        return model
+
     def build_generator(self, models: list[Any], args: Any, **kwargs: Any) -> Any:
         generator = super().build_generator(models, args, **kwargs)
-        _constrain(generator, self.constraints.evaluation, args.no_repeat_ngram_size, self._dictionary)
+        constraint = self.constraints.evaluation
+        if args.no_repeat_ngram_size > 0:
+            constraint = constraint or Constraint(self._dictionary)
+            constraint = replace(constraint, rules=(*constraint.rules, Repetition(args.no_repeat_ngram_size)))
+        # The scorer of --score-reference searches nothing.
+        if constraint and hasattr(generator, "repeat_ngram_blocker"):
+            generator.repeat_ngram_blocker = SearchHook(constraint)
+            generator.prior_sums = Counter()
         return generator
 
     def inference_step(self, generator: Any, *args: Any, **kwargs: Any) -> Hypotheses:
         return _tidy(generator, super().inference_step(generator, *args, **kwargs), self.max_length)
-
-
-def _constrain(
-    generator: Any, constraint: Constraint | None, no_repeat_size: int, dictionary: Dictionary
-) -> None:
-    if no_repeat_size > 0:
-        constraint = constraint or Constraint(dictionary)
-        constraint = replace(constraint, rules=(*constraint.rules, Repetition(no_repeat_size)))
-    # The scorer of --score-reference searches nothing.
-    if constraint and hasattr(generator, "repeat_ngram_blocker"):
-        generator.repeat_ngram_blocker = SearchHook(constraint)
-        generator.prior_sums = Counter()
 
 
 def _tidy(generator: Any, found: Hypotheses, max_length: int) -> Hypotheses:
@@ -67,11 +72,9 @@ def _tidy(generator: Any, found: Hypotheses, max_length: int) -> Hypotheses:
         return found
     found, constraint = [*map(without_fillers, found)], generator.repeat_ngram_blocker.constraint
     if constraint.prior:
-        pad = constraint.dictionary.pad()
         # The end token that is forced on a cut text is no choice of the model's.
-        texts = pad_sequence([image[0]["tokens"][:max_length] for image in found], True, pad)
-        cells = (texts != pad).flatten().nonzero().squeeze(1)
-        sums = constraint.allowed_along(texts, cells).sums(cells >= 0)
+        texts = pad_sequence([image[0]["tokens"][:max_length] for image in found], True, PAD)
+        sums = constraint.sums_in_texts(texts)
         generator.prior_sums.update(diagnostics.summed([sums]), texts=len(found))
         mean = {name: value for name, (value, _) in diagnostics.prior_figures(generator.prior_sums).items()}
         logger.info(

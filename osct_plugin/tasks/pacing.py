@@ -16,7 +16,7 @@ from fairseq.optim.lr_scheduler import FairseqLRScheduler, register_lr_scheduler
 from omegaconf import II
 from torch import distributed
 
-from osct_plugin.errors import require
+from osct_plugin.errors import UserError, require
 from osct_plugin.options import option
 
 logger = logging.getLogger(__name__)
@@ -73,10 +73,8 @@ class Pacer:
     @staticmethod
     def is_wanted(flags: PacingConfig) -> bool:
         given = [flags.validations, flags.stall, flags.minutes, flags.most_updates]
-        require(
-            all(value is None or value > 0 for value in given),
-            "--validations, --stall, --minutes and --most-updates must be above 0.",
-        )
+        if not all(value is None or value > 0 for value in given):
+            raise UserError("--validations, --stall, --minutes and --most-updates must be above 0.")
         return any(given)
 
     def after_update(self, updates: int) -> None:
@@ -148,7 +146,8 @@ class Pacer:
 @dataclass
 class LinearToEndConfig(FairseqDataclass):
     lr: List[float] = II("optimization.lr")  # noqa: UP006
-    max_update: int = II("optimization.max_update")
+    # Under its own name, fairseq would copy the flag's value here, and the schedule would not follow it.
+    last_update: int = II("optimization.max_update")
 
 
 @register_lr_scheduler("linear_to_end", dataclass=LinearToEndConfig)
@@ -156,9 +155,9 @@ class LinearToEnd(FairseqLRScheduler):
     """Rises for a twentieth of the run, then falls to 0 at --max-update, wherever that has been moved."""
 
     def step_update(self, num_updates: int) -> float:
-        require(self.cfg.max_update > 0, "--lr-scheduler linear_to_end needs --max-update.")
-        rising = (num_updates + 1) / self.cfg.max_update / WARM_UP_SHARE
-        falling = (1 - num_updates / self.cfg.max_update) / (1 - WARM_UP_SHARE)
+        require(self.cfg.last_update > 0, "--lr-scheduler linear_to_end needs --max-update.")
+        rising = (num_updates + 1) / self.cfg.last_update / WARM_UP_SHARE
+        falling = (1 - num_updates / self.cfg.last_update) / (1 - WARM_UP_SHARE)
         rate = self.cfg.lr[0] * max(0.0, min(rising, falling, 1.0))
         self.optimizer.set_lr(rate)
         return rate

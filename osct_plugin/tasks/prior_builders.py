@@ -1,32 +1,32 @@
 """The choices of `--prior`: each one's settings, and how it is made from them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fairseq.data import Dictionary
 
-from osct_plugin.data.captions.record import checked
 from osct_plugin.data.folder import DataFolder
-from osct_plugin.data.text_files import numbered_lines, read_text
-from osct_plugin.data.tokeniser import model_tokens
 from osct_plugin.errors import require
-from osct_plugin.metrics.language_model import LanguageModel
 from osct_plugin.priors.base import Prior
 from osct_plugin.priors.kenlm_prior import KenlmPrior
 from osct_plugin.priors.neural import NeuralPrior
 from osct_plugin.priors.ngram import NgramPrior, count_ngrams
+from osct_plugin.sources.captions.record import checked
+from osct_plugin.sources.text_files import numbered_lines, read_text
 from osct_plugin.tasks.checkpoints import open_language_model
-from osct_plugin.tasks.dataset import encode
+from osct_plugin.text.language_model import LanguageModel
+from osct_plugin.text.vocabulary import WordVocabulary
 
 Settings = dict[str, Any]
-TrainingTexts = Callable[[], Iterable[Sequence[str]]]
+TrainingTexts = Callable[[], Iterable[str]]
 
 
 @dataclass(frozen=True)
 class PriorSource:
     dictionary: Dictionary
+    vocabulary: WordVocabulary
     settings: Settings
     content: dict[str, Any] | None
     """This prior's `content`, if the checkpoint carries it."""
@@ -58,7 +58,9 @@ def _ngram(source: PriorSource) -> Prior:
     require(order >= 2 and min_count >= 1, "--prior-order starts from 2, and --prior-min-count from 1.")
     if content is None:
         texts = _texts_at(Path(path)) if path else source.training_texts()
-        content = count_ngrams((encode(text, dictionary) for text in texts), dictionary, order, min_count)
+        content = count_ngrams(
+            filter(None, map(source.vocabulary.encode, texts)), dictionary, order, min_count
+        )
     require(
         len(content["words"]) > 0,
         f"No pair of the dictionary's words occurs {min_count} times in {path or 'the training text'}, "
@@ -79,19 +81,17 @@ def _kenlm(source: PriorSource) -> Prior:
 
 @register_prior("neural", prior_path=None, prior_threshold=5e-5, prior_threshold_cap=0.01)
 def _neural(source: PriorSource) -> Prior:
-    path, threshold, cap = (
-        source.settings[f"prior_{name}"] for name in ("path", "threshold", "threshold_cap")
-    )
+    path = source.settings["prior_path"]
     require(
         bool(path), "--prior neural needs --prior-path: a checkpoint from fairseq-train --task caption_lm."
     )
     content = source.content or open_language_model(path, source.dictionary)
-    return NeuralPrior(source.dictionary, content, threshold, cap)
+    return NeuralPrior(
+        source.dictionary, content, source.settings["prior_threshold"], source.settings["prior_threshold_cap"]
+    )
 
 
-def _texts_at(path: Path) -> Iterable[list[str]]:
+def _texts_at(path: Path) -> list[str]:
     if path.is_dir():
-        texts = [text for image in DataFolder(path).images("train") for text in image.references]
-    else:
-        texts = [checked(line, f"{path}, line {number}") for number, line in numbered_lines(read_text(path))]
-    return filter(None, map(model_tokens, texts))
+        return [text for example in DataFolder(path).examples("train") for text in example.references]
+    return [checked(line, f"{path}, line {number}") for number, line in numbered_lines(read_text(path))]

@@ -2,55 +2,27 @@
 
 import logging
 from dataclasses import dataclass, fields
-from typing import Any, Optional
+from typing import Any
 
-from fairseq.data import Dictionary
-from fairseq.dataclass import ChoiceEnum, FairseqDataclass
+from fairseq.dataclass import FairseqDataclass
 
 from osct_plugin.errors import UserError, require
-from osct_plugin.options import option
+from osct_plugin.options import flag_of, option
 from osct_plugin.priors.constraint import Constraint
 from osct_plugin.priors.repetition import Repetition
-from osct_plugin.tasks.prior_builders import (
-    PRIOR_BUILDERS,
-    PRIOR_DEFAULTS,
-    PriorSource,
-    Settings,
-    TrainingTexts,
-)
+from osct_plugin.priors.settings import RULE_DEFAULTS, PriorSettings
+from osct_plugin.tasks import prior_builders
+from osct_plugin.tasks.adapter import dictionary_of
+from osct_plugin.tasks.prior_builders import PriorSource, Settings, TrainingTexts
+from osct_plugin.text.vocabulary import WordVocabulary
 
 logger = logging.getLogger(__name__)
 
 PLACES = ("sampling", "baseline", "evaluation")
-RULE_DEFAULTS: dict[str, dict[str, Any]] = {"none": {}, "ban": {}, "penalty": {"repetition_penalty": 2.0}}
-RULES: Any = ChoiceEnum([*RULE_DEFAULTS])
 
 
 @dataclass
-class PriorSettings(FairseqDataclass):
-    """A setting that is not given is the checkpoint's, or else the default."""
-
-    prior: Optional[str] = option(
-        None, "which words may come next: none, ngram, kenlm or neural (default: the checkpoint's)"
-    )
-    prior_path: Optional[str] = option(
-        None,
-        "a KenLM model, a language model's checkpoint, or for ngram a DATA folder or a file of texts",
-    )
-    prior_order: Optional[int] = option(None, "n, for the ngram prior (default: 4)")
-    prior_min_count: Optional[int] = option(None, "how often an n-gram must have been seen (default: 5)")
-    prior_threshold: Optional[float] = option(
-        None, "the probability that a word needs: kenlm 1e-3; neural 5e-5 (eta), doubling with each word"
-    )
-    prior_threshold_cap: Optional[float] = option(None, "where that doubling stops (default: 0.01)")
-    repetition: Optional[RULES] = option(None, "what to do with a word that would repeat a trigram")
-    repetition_penalty: Optional[float] = option(
-        None, "taken from the word's logit for each earlier occurrence (default: 2)"
-    )
-
-
-@dataclass
-class PriorConfig(PriorSettings):
+class PriorConfig(PriorSettings, FairseqDataclass):
     prior_in: str = option(",".join(PLACES), "where training uses the prior; evaluation includes generation")
     repetition_in: str = option(",".join(PLACES), "where training uses the repetition rule")
 
@@ -61,46 +33,48 @@ class Constraints:
     def __init__(
         self,
         cfg: PriorConfig,
-        dictionary: Dictionary,
+        vocabulary: WordVocabulary,
         training_texts: TrainingTexts,
         carried: dict[str, Any] | None,
         default_prior: str = "none",
     ) -> None:
         """`carried` is a checkpoint's, from `to_carry`."""
-        given = {
-            field.name: getattr(cfg, field.name) for field in fields(PriorSettings) if field.name != "_name"
-        }
-        given = {name: getattr(value, "value", value) for name, value in given.items() if value is not None}
+        flags = {field.name: getattr(cfg, field.name) for field in fields(PriorSettings)}
+        given = {name: value for name, value in flags.items() if value is not None}
         inherited = carried["settings"] if carried else {}
-        self._prior_settings = _settle("prior", PRIOR_DEFAULTS, given, inherited, default_prior)
+        self._prior_settings = _settle(
+            "prior", prior_builders.PRIOR_DEFAULTS, given, inherited, default_prior
+        )
         self._rule_settings = _settle("repetition", RULE_DEFAULTS, given, inherited, "none")
         for name in given.keys() - self._prior_settings.keys() - self._rule_settings.keys():
-            logger.warning(f"{_flag(name)} has no effect with this --prior and --repetition.")
+            logger.warning(f"{flag_of(name)} has no effect with this --prior and --repetition.")
 
         made_from = ("prior", "prior_order", "prior_min_count")
         same = all(self._prior_settings.get(name) == inherited.get(name) for name in made_from)
         content = carried["content"] if carried and same and "prior_path" not in given else None
-        source = PriorSource(dictionary, self._prior_settings, content, training_texts)
+        source = PriorSource(
+            dictionary_of(vocabulary), vocabulary, self._prior_settings, content, training_texts
+        )
         for name in source.settings.keys() & {"prior_threshold", "prior_threshold_cap"}:
-            require(0 < source.settings[name] <= 1, f"{_flag(name)} is a probability, above 0 and at most 1.")
-        prior = PRIOR_BUILDERS[source.settings["prior"]](source)
+            require(
+                0 < source.settings[name] <= 1, f"{flag_of(name)} is a probability, above 0 and at most 1."
+            )
+        prior = prior_builders.PRIOR_BUILDERS[source.settings["prior"]](source)
         rules = _build_rules(self._rule_settings)
 
-        prior_in, rules_in = (
-            _places(cfg.prior_in, "--prior-in"),
-            _places(cfg.repetition_in, "--repetition-in"),
-        )
+        prior_in = _places(cfg.prior_in, "--prior-in")
+        rules_in = _places(cfg.repetition_in, "--repetition-in")
         parts = [(prior if place in prior_in else None, rules * (place in rules_in)) for place in PLACES]
         # Places with the same parts share one object, and with it one roll-out.
-        made = {part: Constraint(dictionary, *part) if any(part) else None for part in parts}
+        made = {part: Constraint(source.dictionary, *part) if any(part) else None for part in parts}
         self.sampling, self.baseline, self.evaluation = (made[part] for part in parts)
         for used, settings, places in (
             (prior, self._prior_settings, prior_in),
             (rules, self._rule_settings, rules_in),
         ):
             if used:
-                flags = " ".join(f"{_flag(name)} {value}" for name, value in settings.items() if value)
-                logger.info(f"{flags} applies to {', '.join(places)}")
+                shown = " ".join(f"{flag_of(name)} {value}" for name, value in settings.items() if value)
+                logger.info(f"{shown} applies to {', '.join(places)}")
 
     def to_carry(self) -> dict[str, Any] | None:
         """What evaluation uses, whole, so that the checkpoint generates as it was validated."""
@@ -116,7 +90,7 @@ def _settle(
 ) -> Settings:
     """The choice and its own settings. Those of another choice are not inherited."""
     kind = ({choice: default} | inherited | given)[choice]
-    require(kind in defaults, f"{_flag(choice)} must be one of {', '.join(defaults)}, not {kind}.")
+    require(kind in defaults, f"{flag_of(choice)} must be one of {', '.join(defaults)}, not {kind}.")
     known = (inherited if inherited.get(choice) == kind else {}) | given
     return {choice: kind} | {name: known.get(name, value) for name, value in defaults[kind].items()}
 
@@ -133,7 +107,3 @@ def _places(text: str, flag: str) -> list[str]:
     if not set(places) <= set(PLACES):
         raise UserError(f"{flag} takes one or more of {', '.join(PLACES)}, joined by commas, not {text!r}.")
     return places
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"

@@ -9,14 +9,14 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from osct_plugin.compat import speed
-from osct_plugin.hardware import has_fast_bfloat16
-from osct_plugin.metrics.ngram_scores import NO_WORD
+from osct_plugin.devices import has_fast_bfloat16
+from osct_plugin.rewards.reward import Reward
 from osct_plugin.rl.graphs import ReplayedPass, Tensors
+from osct_plugin.text.vocabulary import PAD
 
 logger = logging.getLogger(__name__)
 
 _PADDING: dict[str, tuple[float, int]] = {"features": (0, 1), "padding_mask": (True, 1), "target": (0, 0)}
-_PADDING |= {"words": (NO_WORD, 2), "present": (False, 1), "norms": (0, 1)}
 
 
 def can_capture(device: torch.device) -> bool:
@@ -24,8 +24,8 @@ def can_capture(device: torch.device) -> bool:
 
 
 class Updater:
-    def __init__(self, cfg: Any, model: Any, criterion: Any, optimiser: Any, pad: int) -> None:
-        """Take the task's config, and what the trainer hands to `train_step`."""
+    def __init__(self, cfg: Any, model: Any, criterion: Any, optimiser: Any, scorer: Reward | None) -> None:
+        """Take the task's config, and what the trainer hands to `train_step`, and any reward."""
         self._model, self._criterion, self.optimiser = model, criterion, optimiser
         self._behaviour = getattr(criterion, "behaviour", None)
         weights = next(model.parameters())
@@ -41,17 +41,13 @@ class Updater:
                 speed.keep_freed_memory()
 
         self._replayed: ReplayedPass | None = None
-        self._split, self._pad = "", pad
+        self._split, self._total_scale = "", 0.0
         models = [model, self._behaviour.model] if self._behaviour else [model]
-        self._trained = [
-            weights for model in models for weights in model.parameters() if weights.requires_grad
-        ]
-        if (
-            can_capture(self._device)
-            and not (cfg.eager or scales_loss)
-            and getattr(criterion, "capturable", False)
-        ):
-            self._replayed = ReplayedPass(self._gradients, _PADDING)
+        self._trained = [part for model in models for part in model.parameters() if part.requires_grad]
+        if scorer and can_capture(self._device) and not (cfg.eager or scales_loss):
+            constraints = criterion.constraints.sampling, criterion.constraints.baseline
+            if scorer.on_device and all(constraint.capturable for constraint in constraints if constraint):
+                self._replayed = ReplayedPass(self._gradients, _PADDING | scorer.padding)
         precision = str(self._autocast or weights.dtype).removeprefix("torch.")
         self.description = f"{precision}, as a CUDA graph" if self._replayed else precision
         logger.info(f"updates run in {self.description}")
@@ -61,13 +57,17 @@ class Updater:
         if distributed.is_initialized():
             # fairseq seeds every rank alike, so they would all draw the same noise.
             torch.manual_seed(int(torch.randint(2**31, ())) + distributed.get_rank())
+        self._total_scale += _loss_scale(self.optimiser)
         if self._replayed:
             return self._replay(self._replayed, sample, ignore_grad)
         loss, sample_size, log = self._forward(sample)
         self.optimiser.backward(loss * (not ignore_grad))
-        if self._behaviour:
-            self._behaviour.backward(ignore_grad)
         return loss, sample_size, log
+
+    def step_behaviour(self) -> None:
+        if self._behaviour:
+            self._behaviour.step(self.optimiser.get_lr(), self._total_scale)
+        self._total_scale = 0.0
 
     def _forward(self, sample: dict[str, Any]) -> tuple[Tensor, Any, dict[str, Any]]:
         with torch.autocast(self._device.type, self._autocast, enabled=self._autocast is not None):
@@ -79,14 +79,11 @@ class Updater:
         self._split = sample["split"]
         regions = {name: sample["net_input"][name] for name in ("features", "padding_mask")}
         room = self._model.decoder.max_length - sample["target"].size(1)
-        target = functional.pad(sample["target"], (0, room), value=self._pad)
+        target = functional.pad(sample["target"], (0, room), value=PAD)
         gradients, log = replayed({**regions, "target": target, **sample["references"]})
-        for weights, gradient in zip(
-            self._trained, torch._foreach_mul(gradients, 1 - ignore_grad), strict=True
-        ):
+        copies = torch._foreach_mul(gradients, 1 - ignore_grad)
+        for weights, gradient in zip(self._trained, copies, strict=True):
             weights.grad = gradient if weights.grad is None else weights.grad.add_(gradient)
-        if self._behaviour:
-            self._behaviour.batches += 1
         return log["loss"], sample["nsentences"], log | {"ntokens": sample["ntokens"]}
 
     def _gradients(self, batch: Tensors) -> tuple[list[Tensor], dict[str, Any]]:
@@ -97,9 +94,14 @@ class Updater:
             "ntokens": 0,
             "net_input": {"features": features, "padding_mask": batch["padding_mask"], "reference": target},
             "target": target,
-            "references": {name: batch[name] for name in ("words", "present", "norms")},
+            "references": {name: batch[name] for name in batch.keys() - _PADDING.keys()},
         }
         loss, _, log = self._forward(sample)
-        if self._behaviour and self._behaviour.tracks:
-            loss = loss + self._behaviour.take_loss()
         return [gradient.contiguous() for gradient in torch.autograd.grad(loss, self._trained)], log
+
+
+def _loss_scale(optimiser: Any) -> float:
+    """What `optimiser.backward` multiplies a loss by."""
+    if isinstance(optimiser, AMPOptimizer):
+        return optimiser._grad_scaler.get_scale()
+    return optimiser.scaler.loss_scale if getattr(optimiser, "scaler", None) else 1.0

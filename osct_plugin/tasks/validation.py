@@ -3,20 +3,27 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
 from fairseq import metrics
-from fairseq.data import Dictionary
 from torch import Tensor
 
-from osct_plugin.data.tokeniser import PUNCTUATION, model_tokens
 from osct_plugin.metrics import readability
-from osct_plugin.metrics.language_model import LanguageModel
-from osct_plugin.metrics.token_scorer import TokenScorer
+from osct_plugin.models.base import Captioner
+from osct_plugin.priors.constraint import Constraint
+from osct_plugin.rewards.ngrams import NO_WORD
+from osct_plugin.rewards.reward import Reward
 from osct_plugin.rl import diagnostics
+from osct_plugin.rl.policy import Policy
+from osct_plugin.rl.rollout import roll_out
+from osct_plugin.text.language_model import LanguageModel
+from osct_plugin.text.ptb import PUNCTUATION
+from osct_plugin.text.segmenters import ENGLISH
+from osct_plugin.text.vocabulary import WordVocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -34,26 +41,43 @@ FIGURES = (*_PERCENT_OF, "allowed_words", "perplexity")
 
 class Validator:
     def __init__(
-        self, dictionary: Dictionary, training_texts: Iterable[Sequence[str]], model: LanguageModel | None
+        self,
+        vocabulary: WordVocabulary,
+        training_texts: Iterable[str],
+        constraint: Constraint | None,
+        language_model: str | None,
     ) -> None:
-        self._dictionary, self._model = dictionary, model
-        self._seen = readability.SeenTexts(map(_scored, training_texts))
+        self._vocabulary, self._constraint = vocabulary, constraint
+        self._model = LanguageModel(Path(language_model)) if language_model else None
+        self._seen = readability.SeenTexts(map(ENGLISH.words, training_texts))
         self._endings: Counter[str] = Counter()
         self._decoded = 0
 
-    def measure(self, tokens: Tensor, scorer: TokenScorer, references: dict[str, Tensor]) -> dict[str, Any]:
+    @torch.no_grad()
+    def __call__(self, model: Captioner, sample: dict[str, Any], scorer: Reward) -> dict[str, Any]:
+        """Decode a batch greedily, and measure its texts."""
+        policy = Policy(model.decoder, model.context(sample["net_input"]), temperature=1.0)
+        tokens = roll_out(policy, 0, True, self._constraint)
+        sums = self.measure(tokens, scorer, sample["references"])
+        if self._constraint and self._constraint.prior:
+            sums |= self._constraint.sums_in_texts(tokens[:, 0])
+        return sums
+
+    def measure(self, tokens: Tensor, scorer: Reward, references: dict[str, Tensor]) -> dict[str, Any]:
         """The sums for one batch's texts (images, 1, length)."""
-        symbols, first_word = self._dictionary.symbols, self._dictionary.nspecial
-        texts = [[symbols[token] for token in row if token >= first_word] for row in tokens[:, 0].tolist()]
-        words = [_scored(text) for text in texts]
+        texts = [self._vocabulary.spell(row) for row in tokens[:, 0].tolist()]
+        words = [[token for token in text.split() if token not in PUNCTUATION] for text in texts]
         endings = readability.bad_endings(words)
         repeats, trigrams = readability.repeated_trigrams(words)
-        scored = scorer.words(tokens)
+        word_ids = scorer.word_ids.of_tokens(tokens)
         kept = tokens.new_tensor([len(readability.stripped(text)) for text in words])
+        in_bad_ending = torch.arange(word_ids.size(2), device=tokens.device) >= kept.view(-1, 1, 1)
         sums = {
             "decoded": len(texts),
-            "cider": scorer.corpus.cider(scored, references).sum(),
-            "cider_stripped": scorer.corpus.cider(scorer.cut(scored, kept.unsqueeze(1)), references).sum(),
+            "cider": scorer.ngrams.cider(word_ids, references).sum(),
+            "cider_stripped": scorer.ngrams.cider(
+                word_ids.masked_fill(in_bad_ending, NO_WORD), references
+            ).sum(),
             "bad_endings": endings.total(),
             "endings": torch.tensor([endings[ending] for ending in _ENDINGS]),
             "novelty": self._seen.count_novel(words),
@@ -61,7 +85,7 @@ class Validator:
             "trigrams": trigrams,
         }
         if self._model:
-            tidied = (model_tokens(" ".join(text)) for text in texts)
+            tidied = map(self._vocabulary.tokenise, texts)
             log_probs, counts = zip(*map(self._model.log_likelihood, tidied), strict=True)
             sums |= {"lm_log_prob": sum(log_probs), "lm_tokens": sum(counts)}
         return sums
@@ -84,7 +108,3 @@ class Validator:
         if commonest := readability.commonest(self._endings, self._decoded):
             logger.info(f"commonest bad endings: {readability.listed(commonest)}")
         self._endings, self._decoded = Counter(), 0
-
-
-def _scored(tokens: Sequence[str]) -> list[str]:
-    return [token for token in tokens if token not in PUNCTUATION]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from osct_plugin.data.images import load_photo
+from osct_plugin.vision.photos import load_photo
 
 TEMPLATES = Environment(
     loader=PackageLoader("osct_plugin.web"),

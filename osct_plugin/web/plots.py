@@ -1,19 +1,24 @@
 """The curves of training, as SVG."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from osct_plugin.web.runs import Stage
 
 COLOURS = ("#0072b2", "#999999", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-DASHES = ("solid", "dashed", "dotted", "dashdot")
+DASHES = ("solid", "dashed", "dotted")
 MOST_POINTS = 100
+_STYLE = {"text.parse_math": False, "font.size": 9, "svg.hashsalt": "osct", "axes.formatter.useoffset": False}
+
+Records = Mapping[str, Sequence[dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -54,56 +59,59 @@ PLOTS = (
 
 def draw(plot: Plot, stages: Sequence[Stage]) -> bytes | None:
     """`None` if no stage has this figure. A stage has the same line in every plot."""
-    settings = {
-        "text.parse_math": False,
-        "font.size": 9,
-        "svg.hashsalt": "osct",
-        "axes.formatter.useoffset": False,
-    }
-    with matplotlib.rc_context(settings):  # type: ignore[arg-type]
+    rows = {}
+    for stage in stages:
+        past = stage.history
+        shown = past and not (plot.off_policy_only and past.run.get("criterion") != "offpolicy_scst")
+        rows[stage.name] = [past.records] if past and shown else []
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure((4.2, 2.9), layout="constrained")
-        axes, lines, names = figure.subplots(), [], []
-        for number, stage in enumerate(stages):
-            if len(points := _points(plot, stage)):
-                turn, colour = divmod(number, len(COLOURS))
-                marker = "." if len(points) < 20 else None
-                lines += axes.plot(
-                    *points.T, color=COLOURS[colour], linestyle=DASHES[turn % len(DASHES)], marker=marker
-                )
-                names.append(stage.name if len(stage.name) < 24 else f"…{stage.name[-22:]}")
+        lines = draw_rows(figure.subplots(), plot, rows)
         if not lines:
             return None
-        low, high = axes.dataLim.intervaly
-        if plot.figure.startswith("weight") and 0 < 100 * low < high:
-            axes.set_yscale("log")
-        elif plot.figure == "bad_endings":
-            axes.set_ylim(-0.03 * max(high, 1), 1.05 * max(high, 1))
-        axes.set_xlabel("updates" if plot.against == "updates" else "minutes")
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=plot.against == "updates"))
-        axes.grid(color="#e6e6e6")
-        axes.spines[["top", "right"]].set_visible(False)
-        figure.legend(
-            lines,
-            names,
-            loc="outside lower center",
-            ncols=3 if max(map(len, names)) < 12 else 2,
-            frameon=False,
-        )
+        names = [name if len(name) < 24 else f"…{name[-22:]}" for name in lines]
+        columns = 3 if max(map(len, names)) < 12 else 2
+        figure.legend(lines.values(), names, loc="outside lower center", ncols=columns, frameon=False)
         encoded = io.BytesIO()
         figure.savefig(encoded, format="svg", metadata={"Date": None, "Creator": None})
     return encoded.getvalue()
 
 
-def _points(plot: Plot, stage: Stage) -> np.ndarray:
-    """(points, 2). A long run's records are averaged in equal groups."""
-    past = stage.history
-    if not past or (plot.off_policy_only and past.run.get("criterion") != "offpolicy_scst"):
-        return np.empty((0, 2))
-    records = [record for record in past.records[plot.kind] if plot.figure in record]
-    points = np.array([(record[plot.against], record[plot.figure]) for record in records], float).reshape(
-        -1, 2
-    )
+def draw_rows(axes: Axes, plot: Plot, rows: Mapping[str, Sequence[Records]]) -> dict[str, Any]:
+    """Draw each row's mean over its seeds, in a band from lowest to highest. Returns the lines."""
+    lines = {}
+    for number, (name, seeds) in enumerate(rows.items()):
+        curves = [_points(plot, records) for records in seeds]
+        if not curves or not all(curve.size for curve in curves):
+            continue
+        # Each seed's clock differs, so its points are matched by their share of the run.
+        shares = curves[0][0] / max(curves[0][0][-1], 1e-9)
+        values = np.array([np.interp(shares * places[-1], places, heights) for places, heights in curves])
+        places = shares * np.mean([places[-1] for places, _ in curves])
+        # Dashes let a curve show through another that has the same values.
+        colour, dashes = COLOURS[number % len(COLOURS)], DASHES[number % len(DASHES)]
+        marker = "." if len(places) < 20 else None
+        (lines[name],) = axes.plot(places, values.mean(axis=0), color=colour, linestyle=dashes, marker=marker)
+        axes.fill_between(places, values.min(axis=0), values.max(axis=0), color=colour, alpha=0.15, lw=0)
+    low, high = axes.dataLim.intervaly
+    if lines and plot.figure.startswith("weight") and 0 < 100 * low < high:
+        axes.set_yscale("log")
+    elif lines and plot.figure == "bad_endings":
+        axes.set_ylim(-0.03 * max(high, 1), 1.05 * max(high, 1))
+    axes.set_xlabel("updates" if plot.against == "updates" else "minutes of updates")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=plot.against == "updates"))
+    axes.grid(color="#e6e6e6")
+    axes.spines[["top", "right"]].set_visible(False)
+    return lines
+
+
+def _points(plot: Plot, records: Records) -> np.ndarray:
+    """(2, points). A long run's records are averaged in equal groups."""
+    pairs = [
+        (record[plot.against], record[plot.figure]) for record in records[plot.kind] if plot.figure in record
+    ]
+    points = np.array(pairs, float).reshape(-1, 2)
     points[:, 0] /= 60 if plot.against == "seconds" else 1
-    if len(points) <= MOST_POINTS:
-        return points
-    return np.array([group.mean(axis=0) for group in np.array_split(points, MOST_POINTS)])
+    if len(points) > MOST_POINTS:
+        points = np.array([group.mean(axis=0) for group in np.array_split(points, MOST_POINTS)])
+    return points.T

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from osct_plugin.data.readable import readable
 from osct_plugin.errors import UserError, some_of
 from osct_plugin.metrics.scores import Scorer
 from osct_plugin.metrics.tables import signatures
+from osct_plugin.text.readable import readable
 from osct_plugin.web import plots
 from osct_plugin.web.findings import Finding, find_problems
 from osct_plugin.web.pages import TEMPLATES, thumbnail

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from osct_plugin.data import history
+from osct_plugin import history
 from osct_plugin.data.folder import DataFolder, is_data_folder
-from osct_plugin.data.hypotheses import HypothesisFile, short_names
-from osct_plugin.data.references import References, read_references
-from osct_plugin.data.text_files import read_text
+from osct_plugin.data.references import read_references
 from osct_plugin.errors import require
+from osct_plugin.sources.example import References
+from osct_plugin.sources.hypotheses import HypothesisFile, short_names
+from osct_plugin.sources.text_files import read_text
 
 logger = logging.getLogger(__name__)
 

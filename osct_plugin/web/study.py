@@ -10,10 +10,10 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from osct_plugin.data.captions import CaptionedImage
-from osct_plugin.data.readable import readable
-from osct_plugin.data.text_files import replacing
 from osct_plugin.errors import UserError, require
+from osct_plugin.files import replacing
+from osct_plugin.sources.example import Example
+from osct_plugin.text.readable import readable
 from osct_plugin.web.pages import thumbnail
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Pair:
 
 def create_study(
     path: Path,
-    images: Mapping[str, CaptionedImage],
+    images: Mapping[str, Example],
     systems: Mapping[str, Mapping[str, str]],
     count: int,
     seed: int,
@@ -61,9 +61,8 @@ def create_study(
             database.executescript(_SCHEMA)
             database.execute("INSERT INTO study VALUES (?, ?, ?)", [*systems, str(seed)])
             for item, key in enumerate(random.Random(seed).sample(shared, min(count, len(shared)))):
-                require(
-                    bool(images[key].file), f"The photo of {key} is not known. Name its folder with --images."
-                )
+                if not images[key].file:
+                    raise UserError(f"The photo of {key} is not known. Name its folder with --images.")
                 # Both texts get one style, so that capitals, spacing and the last full stop tell nothing.
                 texts = [readable(f"{system[key]} .") for system in systems.values()]
                 photo = thumbnail(Path(str(images[key].file)), 800)

@@ -35,9 +35,6 @@ class Floor(SelfCritical):
         loss = images * total / tokens
         return loss, images, {"loss": loss.detach(), "ntokens": sample["ntokens"], "nsentences": images}
 
-    def watch(self, sums: dict[str, float]) -> None:
-        pass
-
 
 def build_trainer(data: Path, flags: list[str]) -> Trainer:
     logging.disable(logging.WARNING)

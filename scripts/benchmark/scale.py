@@ -12,7 +12,7 @@ from workloads import WORKLOADS, write_workload
 
 from osct_plugin.data.folder import FEATURES, DataFolder
 from osct_plugin.priors.ngram import count_ngrams
-from osct_plugin.tasks.dataset import encode, load_dictionary
+from osct_plugin.tasks.adapter import dictionary_of
 
 TRAINING = (
     "--user-dir osct_plugin --task captioning --arch meshed_transformer_tiny --criterion ngram_scst "
@@ -38,10 +38,9 @@ def time_training(data: Path) -> str:
 
 def time_table(data: Path) -> str:
     folder = DataFolder(data)
-    dictionary = load_dictionary(folder)
-    texts = [
-        encode(text.split(), dictionary) for image in folder.images("train") for text in image.references
-    ]
+    vocabulary = folder.vocabulary()
+    dictionary = dictionary_of(vocabulary)
+    texts = [vocabulary.encode(text) for example in folder.examples("train") for text in example.references]
     started = time.perf_counter()
     table = count_ngrams(texts, dictionary, order=4, min_count=5)
     size = sum(part.nbytes for part in table.values())

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from osct_plugin.data.captions import CaptionedImage
-from osct_plugin.data.features import FeatureSource
-from osct_plugin.data.prepare import TextSummary, write_folder
+from osct_plugin.data.writing import TextSummary, write_folder
+from osct_plugin.sources.example import Example
+from osct_plugin.sources.regions import FeatureSource, Regions
 
 WORDS = 10_000
 
@@ -38,12 +38,14 @@ def write_workload(path: Path, workload: Workload, images: int) -> None:
     held_out = min(images // 20, 5000)
     splits = ["train"] * (images - held_out) + ["valid"] * held_out
     captioned = [
-        CaptionedImage(str(row), [" ".join(text) for text in words[texts[row]].tolist()], split=split)
+        Example(str(row), [" ".join(text) for text in words[texts[row]].tolist()], split=split)
         for row, split in enumerate(splits)
     ]
     counts = {split: {"images": splits.count(split)} for split in ("train", "valid")}
     noise = generator.standard_normal((workload.regions + 1000, workload.feature_width)).astype(np.float16)
-    features = FeatureSource.of_arrays([noise[row % 1000 :][: workload.regions] for row in range(images)])
+    regions = [Regions(noise[row % 1000 :][: workload.regions]) for row in range(images)]
+    shapes = [workload.regions] * images, workload.feature_width
+    features = FeatureSource({"name": "synthetic"}, *shapes, False, lambda start: iter(regions[start:]))
     write_folder(
         path, captioned, TextSummary(dict.fromkeys(words.tolist(), 1), workload.tokens, counts), features
     )

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The first paper's Tables 1 and 2: two behaviour policies, and the targets that learn from them.
+# The off-policy paper's Tables 1 and 2: two behaviour policies, and the targets that learn from them.
 set -euo pipefail
 source "$(dirname "$0")/../lib/first_paper.sh"
 

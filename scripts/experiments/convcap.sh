@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The first paper's Table 8: its recipe on ConvCap. The features stay frozen, and the warm start uses Adam.
+# The off-policy paper's Table 8: its recipe on ConvCap. The features stay frozen, and the warm start uses Adam.
 set -euo pipefail
 source "$(dirname "$0")/../lib/experiment.sh"
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The second paper's Figure 2: stripped CIDEr over training, with one sample, the best of 10, and the 4-gram prior too.
+# The language-prior paper's Figure 2: stripped CIDEr over training, with one sample, the best of 10, and the 4-gram prior too.
 set -euo pipefail
 source "$(dirname "$0")/../lib/second_paper.sh"
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The first paper's Table 3 and Figure 2: IS, RIS and TRIS, with and without KL control.
+# The off-policy paper's Table 3 and Figure 2: IS, RIS and TRIS, with and without KL control.
 set -euo pipefail
 source "$(dirname "$0")/../lib/first_paper.sh"
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The first paper's Table 4: beta, the weight of KL control.
+# The off-policy paper's Table 4: beta, the weight of KL control.
 set -euo pipefail
 source "$(dirname "$0")/../lib/first_paper.sh"
 

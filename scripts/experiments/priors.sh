@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The second paper's Tables 2 and 4 and Appendix A: ED and Att under each prior, with stripped scores and novelty.
+# The language-prior paper's Tables 2 and 4 and Appendix A: ED and Att under each prior, with stripped scores and novelty.
 set -euo pipefail
 source "$(dirname "$0")/../lib/second_paper.sh"
 

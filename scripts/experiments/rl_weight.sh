@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The first paper's Table 5: alpha, the policy gradient's share of the loss.
+# The off-policy paper's Table 5: alpha, the policy gradient's share of the loss.
 set -euo pipefail
 source "$(dirname "$0")/../lib/first_paper.sh"
 

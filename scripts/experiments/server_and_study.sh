@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# For the second paper's Tables 3 and 5: the COCO server's files for the test split, and a blind study for raters.
+# For the language-prior paper's Tables 3 and 5: the COCO server's files for the test split, and a blind study for raters.
 set -euo pipefail
 source "$(dirname "$0")/../lib/second_paper.sh"
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The first paper's Table 6: c, the floor of TRIS.
+# The off-policy paper's Table 6: c, the floor of TRIS.
 set -euo pipefail
 source "$(dirname "$0")/../lib/first_paper.sh"
 

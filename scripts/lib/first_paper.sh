@@ -1,4 +1,4 @@
-# The trials that the first paper's experiments share. Each is configs/offpolicy_paper.yaml with a few changes.
+# The trials that the off-policy paper's experiments share. Each is configs/offpolicy_paper.yaml with a few changes.
 
 source "$(dirname "${BASH_SOURCE[0]}")/experiment.sh"
 

@@ -6,7 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
-from osct_plugin.data import history
+from osct_plugin import history
 from osct_plugin.pipeline.commands import BEST
 from osct_plugin.pipeline.run_folder import FINISHED, RunFolder
 

@@ -1,4 +1,4 @@
-# The trials that the second paper's experiments share. Each continues from the warm start, ed or att.
+# The trials that the language-prior paper's experiments share. Each continues from the warm start, ed or att.
 
 source "$(dirname "${BASH_SOURCE[0]}")/experiment.sh"
 

@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from osct_plugin.data import history
+from osct_plugin import history
 from osct_plugin.pipeline import recipes
 from osct_plugin.pipeline.plan import kind_of_text
 from osct_plugin.pipeline.run_folder import RunFolder

@@ -11,7 +11,7 @@ from curves import PLOTS, write_plot
 from tabulate import tabulate
 from trials import Trials, gains, read_trials
 
-from osct_plugin.data.text_files import write_text
+from osct_plugin.files import write_text
 from osct_plugin.metrics.readability import listed
 
 COLUMNS = ("minutes", "novelty", "repeated_trigrams", "commonest_endings", "weight", "allowed_words")

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from osct_plugin.data import history
-from osct_plugin.data.hypotheses import HypothesisFile
+from osct_plugin import history
 from osct_plugin.data.references import read_references
 from osct_plugin.metrics import significance
 from osct_plugin.metrics.scores import Scored, Scorer
 from osct_plugin.metrics.statistics import Statistics
+from osct_plugin.sources.hypotheses import HypothesisFile
 
 TEXTS = "generate-test.txt"
 

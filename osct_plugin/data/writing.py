@@ -1,0 +1,72 @@
+"""From captioned images and their features to a DATA folder."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from osct_plugin import limits
+from osct_plugin.data import folder, staging
+from osct_plugin.data.features import write_features
+from osct_plugin.errors import UserError
+from osct_plugin.sources.example import SPLITS, Example
+from osct_plugin.sources.regions import FeatureSource
+from osct_plugin.text import ptb
+from osct_plugin.text.segmenters import ENGLISH
+from osct_plugin.text.vocabulary import SPECIAL_SYMBOLS
+
+logger = logging.getLogger(__name__)
+
+LENGTH_QUANTILE = 0.995
+"""A roll-out on a GPU always runs to the length limit, so a few very long references must not set it."""
+
+
+@dataclass(frozen=True)
+class TextSummary:
+    vocabulary: dict[str, int]
+    max_length: int
+    counts: dict[str, dict[str, int]]
+
+
+def summarise(images: list[Example], min_count: int, max_length: int | None) -> TextSummary:
+    """The vocabulary, the length limit and each split's counts, for images that each have a split."""
+    if (max_length or 0) > limits.WORDS_IN_A_TEXT:
+        raise UserError(f"--max-length is at most {limits.WORDS_IN_A_TEXT:,}.")
+    tokens: dict[str | None, Counter[str]] = {split: Counter() for split in SPLITS}
+    lengths: dict[str | None, list[int]] = {split: [] for split in SPLITS}
+    for image in images:
+        for text in map(ptb.model_tokens, image.references):
+            tokens[image.split].update(text)
+            lengths[image.split].append(len(text))
+    ranked = sorted(tokens["train"].items(), key=lambda entry: (-entry[1], entry[0]))
+    vocabulary = {
+        token: count for token, count in ranked if count >= min_count and token not in SPECIAL_SYMBOLS
+    }
+    if vocabulary.keys() <= ptb.PUNCTUATION:
+        raise UserError(f"No word occurs {min_count} times in the training captions. Lower --min-count.")
+    max_length = max_length or int(np.quantile(lengths["train"], LENGTH_QUANTILE, method="higher")) + 1
+    counts = {
+        split: {
+            "images": sum(image.split == split for image in images),
+            "references": len(lengths[split]),
+            "tokens": sum(lengths[split]),
+            "longest": max(lengths[split]),
+            "unknown_tokens": sum(n for token, n in tokens[split].items() if token not in vocabulary),
+            "cut_references": sum(length >= max_length for length in lengths[split]),
+        }
+        for split in SPLITS
+        if lengths[split]
+    }
+    return TextSummary(vocabulary, max_length, counts)
+
+
+def write_folder(out: Path, images: list[Example], text: TextSummary, features: FeatureSource) -> None:
+    manifest = folder.Manifest(ENGLISH.name, features.identity, features.width, text.max_length, text.counts)
+    with staging.staged(out) as scratch:
+        # The text goes first, so that a disk without room for it shows before the long work.
+        folder.write_text_files(scratch, manifest, images, text.vocabulary)
+        write_features(
+            scratch / folder.FEATURES, [i.id for i in images], features, scratch / staging.PROGRESS
+        )

@@ -1,0 +1,55 @@
+"""`history.jsonl`: what a training run measured as it went, a record on each line."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from osct_plugin.errors import UserError, require
+
+FILE, FORMAT = "history.jsonl", 1
+
+WINDOW = 10
+"""Updates in each of RL's records."""
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class History:
+    run: Record
+    """Its architecture, criterion and DATA folder, which is relative to its own."""
+    records: dict[str, list[Record]]
+    """Of the kinds "train" and "valid", in order of updates."""
+
+
+def append(path: Path, record: Mapping[str, Any]) -> None:
+    rounded = {
+        name: float(f"{value:.6g}") if isinstance(value, float) else value for name, value in record.items()
+    }
+    with path.open("a", encoding="utf-8") as file:
+        # A killed run may have left half a line.
+        file.write("\n" * (record["kind"] == "run" and file.tell() > 0) + json.dumps(rounded) + "\n")
+
+
+def read_history(path: Path) -> History:
+    """A resumed run repeats the updates since its checkpoint, and its records replace the earlier ones."""
+    run: Record = {}
+    records: dict[str, list[Record]] = {"train": [], "valid": []}
+    for line in path.read_text("utf-8", errors="replace").splitlines():
+        try:
+            record = json.loads(line)
+            if record["kind"] == "run":
+                require(record["format"] <= FORMAT, f"{path} was written by a newer osct. Upgrade osct.")
+                run = record
+                continue
+            earlier = records[record["kind"]]
+            while earlier and earlier[-1]["updates"] >= record["updates"]:
+                earlier.pop()
+            earlier.append(record)
+        except json.JSONDecodeError:
+            continue
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{path} is not a history that osct wrote. Move it away.") from error
+    return History(run, records)

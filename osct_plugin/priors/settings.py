@@ -1,0 +1,31 @@
+"""The flags that choose a prior, for fairseq's commands and for `osct caption` alike."""
+
+from dataclasses import dataclass
+from typing import Any, Optional
+
+from osct_plugin.options import option
+
+RULE_DEFAULTS: dict[str, dict[str, Any]] = {"none": {}, "ban": {}, "penalty": {"repetition_penalty": 2.0}}
+
+
+@dataclass
+class PriorSettings:
+    """A setting that is not given is the checkpoint's, or else the default."""
+
+    prior: Optional[str] = option(
+        None, "which words may come next: none, ngram, kenlm or neural (default: the checkpoint's)"
+    )
+    prior_path: Optional[str] = option(
+        None,
+        "a KenLM model, a language model's checkpoint, or for ngram a DATA folder or a file of texts",
+    )
+    prior_order: Optional[int] = option(None, "n, for the ngram prior (default: 4)")
+    prior_min_count: Optional[int] = option(None, "how often an n-gram must have been seen (default: 5)")
+    prior_threshold: Optional[float] = option(
+        None, "the probability that a word needs: kenlm 1e-3; neural 5e-5 (eta), doubling with each word"
+    )
+    prior_threshold_cap: Optional[float] = option(None, "where that doubling stops (default: 0.01)")
+    repetition: Optional[str] = option(None, "none, ban or penalty, for a word that would repeat a trigram")
+    repetition_penalty: Optional[float] = option(
+        None, "taken from the word's logit for each earlier occurrence (default: 2)"
+    )

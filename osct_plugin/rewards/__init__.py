@@ -1,0 +1,1 @@
+"""What RL maximises: scores of sampled texts."""

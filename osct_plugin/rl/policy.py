@@ -1,0 +1,46 @@
+"""A model that has seen a batch of images, and so can draw or judge texts for them."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from osct_plugin.models.packing import Packing
+from osct_plugin.rl.log_probs import Compared, compare_policies
+from osct_plugin.text.vocabulary import PAD
+
+if TYPE_CHECKING:
+    from osct_plugin.models.base import CaptionDecoder
+    from osct_plugin.priors.constraint import Constraint
+
+
+@dataclass(frozen=True)
+class Policy:
+    decoder: "CaptionDecoder"
+    context: dict[str, Tensor]
+    temperature: float
+
+    def logits(self, tokens: Tensor, packing: Packing) -> Tensor:
+        """One teacher-forced pass over texts (images, samples, length), to logits (tokens, vocabulary)."""
+        hidden = self.decoder.hidden_states(tokens, self.context, packing)
+        return self.decoder.policy_logits(hidden, self.temperature)
+
+
+def rescore(
+    tokens: Tensor, target: Policy, behaviour: Policy | None, constraint: "Constraint | None", unmasked: bool
+) -> tuple[Compared, dict[str, Tensor]]:
+    """Both policies' view of texts (images, samples, length), under the constraint that they were drawn with.
+
+    Returns:
+        Tensors of the texts' shape, and the sums for a prior's diagnostics.
+    """
+    packing = Packing.of(tokens != PAD)
+    packed, bias, prior_sums = packing.pack(tokens), None, {}
+    if constraint:
+        allowed = constraint.allowed_in_texts(tokens.flatten(0, 1), packing.index)
+        bias = allowed.bias.div_(target.temperature)
+        prior_sums = allowed.sums(packed != PAD) if constraint.prior else {}
+    target_logits = target.logits(tokens, packing)
+    behaviour_logits = behaviour.logits(tokens, packing) if behaviour else None
+    compared = compare_policies(target_logits, behaviour_logits, packed, bias, unmasked)
+    return Compared(*map(packing.unpack, compared)), prior_sums

@@ -1,0 +1,1 @@
+"""Other people's files: their captions, results and features."""

@@ -1,0 +1,1 @@
+"""Caption files and dataset folders, in any known format. `discovery.read_captions` reads them all."""

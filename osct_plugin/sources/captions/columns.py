@@ -1,0 +1,136 @@
+"""Which columns of a table, or fields of JSON records, hold the image, its captions and its split."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from osct_plugin.errors import UserError, some_of
+from osct_plugin.sources.captions.record import Columns, Row
+
+logger = logging.getLogger(__name__)
+
+# The usual names, without case or punctuation. A name in an earlier group wins.
+_FILE = (
+    "filename imagefile imagefilename imagename imagepath imgname imgpath",
+    "image img photo picture file filepath",
+    "path",
+)
+_URL = ("url imageurl",)
+_ID = ("imageid", "cocoid", "imgid photoid")
+_LAST_RESORT = ("id uid studyid", "name")
+_TEXT = (
+    "caption captions",
+    "text texts sentence sentences description descriptions paragraph alttext report findings impression",
+    "comment raw",
+)
+_PREDICTED = (
+    "prediction predictions pred predictedcaption hypothesis hypotheses generated generatedcaption output"
+)
+_REMEDY = "Add a header line if there is none, or name them with --image-column and --text-column."
+_SPLIT = ("split", "subset partition")
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name).casefold()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Positions among a row's cells."""
+
+    id: int
+    texts: Sequence[int]
+    file: int | None = None
+    url: int | None = None
+    split: int | None = None
+
+    def row(self, cells: Sequence[Any], place: str) -> Row:
+        file = self.file is not None and cells[self.file] not in (None, "") and _name(cells[self.file], place)
+        if not file and self.url is not None:
+            file = str(cells[self.url] or "").partition("?")[0].rpartition("/")[2]
+        values = [cells[column] for column in self.texts]
+        # Among caption_1 to caption_5, an empty one is just an image with fewer.
+        values = [value for value in values if value] or values[:1]
+        captions = [text for value in values for text in _captions(value, place)]
+        split = None if self.split is None or cells[self.split] is None else str(cells[self.split])
+        key = file if file and self.id == self.file else _name(cells[self.id], place)
+        return Row(place, key, captions, file or None, split)
+
+
+def find_layout(names: Sequence[str], chosen: Columns, place: str) -> Layout | None:
+    """The layout under this header, or `None` if it lacks an image or a text column."""
+    keys = [*map(plain, names)]
+    usual = (_PREDICTED, *_TEXT) if chosen.of_system else (*_TEXT, "reference references")
+    if chosen.text and plain(chosen.text) in keys:
+        texts = _matching(keys, [plain(chosen.text)])
+    else:
+        texts = _matching([key.rstrip("0123456789") for key in keys], _groups(chosen.text, usual))
+    file = _matching(keys, _groups(chosen.image, _FILE))
+    url = [] if chosen.image else _matching(keys, _URL)[:1]
+    key = file if chosen.image else _matching(keys, _ID) or file or _matching(keys, _LAST_RESORT) or url
+    if not (texts and key):
+        return None
+    split = _matching(keys, _groups(chosen.split, _SPLIT))
+    if chosen.split and not split:
+        raise UserError(
+            f"{place} has no column {chosen.split!r}, only {_listed(names)}. Check --split-column."
+        )
+    kinds_of_text = {keys[column].rstrip("0123456789"): column for column in texts}.values()
+    for flag, found in (("image", file), ("image", key), ("text", kinds_of_text), ("split", split)):
+        if len(found) > 1:
+            raise UserError(
+                f"{place}: any of {_listed([names[column] for column in found])} could be the {flag}. "
+                f"Choose one with --{flag}-column."
+            )
+    used = {*key, *file, *url, *texts, *split}
+    if unused := [name for column, name in enumerate(names) if column not in used and keys[column]]:
+        taken = _listed([names[column] for column in (*key, *texts)])
+        logger.info("%s: images and captions are read from %s. Not read: %s.", place, taken, _listed(unused))
+    return Layout(key[0], texts, *(next(iter(found), None) for found in (file, url, split)))
+
+
+def no_layout(names: Sequence[str], chosen: Columns, place: str) -> UserError:
+    return UserError(
+        f"{place}: expected an image column such as {chosen.image or 'file_name'!r} and a text column "
+        "such as "
+        f"{chosen.text or 'caption'!r}, but found {_listed(names)}. "
+        + ("Give the file such a header." if chosen.of_system else _REMEDY)
+    )
+
+
+def _groups(chosen: str | None, usual: Sequence[str]) -> Sequence[str]:
+    return [plain(chosen)] if chosen else usual
+
+
+def _matching(keys: Sequence[str], groups: Sequence[str]) -> list[int]:
+    found = ([column for column, key in enumerate(keys) if key in group.split()] for group in groups)
+    return next(filter(None, found), [])
+
+
+def _listed(names: Sequence[str]) -> str:
+    return some_of([repr(name.strip()[:40]) for name in names], shown=8)
+
+
+def _name(value: Any, place: str) -> str:
+    """An id or a file name, as text."""
+    if isinstance(value, list) and value:
+        if len(value) > 1:
+            logger.warning("%s has %d photos. The first stands for them.", place, len(value))
+        value = value[0]
+    if isinstance(value, dict):
+        # Hugging Face datasets export an image as its bytes and its path.
+        value = value.get("path")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if type(value) not in (int, str):
+        raise UserError(f"{place} has no usable image, but {str(value)[:60]}. Give an id or a file name.")
+    return str(value)
+
+
+def _captions(value: Any, place: str) -> list[str]:
+    captions = value if isinstance(value, list) else ["" if value is None else value]
+    if not all(isinstance(caption, str) for caption in captions):
+        raise UserError(f"{place} has a caption that is not text: {str(value)[:60]}. Put it in quotes.")
+    return captions

@@ -1,0 +1,136 @@
+"""Finds a dataset's caption files and lists of splits, and tells their formats apart."""
+
+import logging
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from itertools import chain
+from pathlib import Path
+
+from osct_plugin.errors import UserError, require, some_of
+from osct_plugin.sources.captions.documents import read_json
+from osct_plugin.sources.captions.record import Columns, Row, clean, gather
+from osct_plugin.sources.captions.sidecars import find_sidecars, read_sidecars
+from osct_plugin.sources.captions.tables import read_table
+from osct_plugin.sources.example import SPLIT_NAMES, Example
+from osct_plugin.sources.image_names import stem
+from osct_plugin.sources.text_files import numbered_lines, parse_json, read_text
+
+logger = logging.getLogger(__name__)
+
+# In a folder, the first of these groups that has a file wins. Sidecar files come before the last.
+_USUAL_NAMES = (
+    "metadata.jsonl metadata.csv",
+    "dataset_*.json",
+    "paragraphs*.json",
+    "*token*.txt *.token",
+    "captions*.json captions*.jsonl captions*.csv captions*.tsv captions*.txt results.csv",
+)
+_ANY_NAME = "*.csv *.tsv *.jsonl *.json"
+_SPLIT_LIST = re.compile(r"(?i)flickr_8k\.(train|dev|test)images\.txt|(train|val|test)_split\.json")
+_STARTS_AS_JSON = re.compile(r'\s*(\{\s*["\'}]|\[\s*[\[{\]]|[\[{]\s*$)')
+
+
+def read_captions(source: Path, chosen: Columns | None = None) -> list[Example]:
+    """Read a caption file or a dataset folder."""
+    chosen = chosen or Columns()
+    images = gather(_folder_rows(source, chosen) if source.is_dir() else _file_rows(source, source, chosen))
+    require(any(image.references for image in images), f"{source} holds no captions. Check the path.")
+    return images
+
+
+def read_rows(text: str, path: Path, chosen: Columns) -> Iterator[Row]:
+    """The rows of one file, whatever its format."""
+    if not text.strip():
+        return iter(())
+    if not _STARTS_AS_JSON.match(text) and path.suffix.lower() not in (".json", ".jsonl"):
+        return read_table(text, path, chosen)
+    require(text.lstrip()[0] in "[{", f"{path} is not JSON: it starts with {text[:40]!r}. Check the file.")
+    return read_json(text, path, chosen)
+
+
+def _folder_rows(source: Path, chosen: Columns) -> Iterator[Row]:
+    pairs, lone = find_sidecars(source)
+    sidecars = {*pairs.values()} - {None}
+    near = [path for pattern in ("[!.]*", "[!.]*/[!.]*") for path in sorted(source.glob(pattern))]
+    near = [path for path in near if path not in pairs and path not in sidecars]
+    # Flickr8k's lemmatised copy of the captions lies beside the real one.
+    near = [path for path in near if ".lemma." not in path.name and "dataset_info" not in path.name]
+    near = [path for path in near if not _SPLIT_LIST.fullmatch(path.name)]
+
+    def named(patterns: str) -> list[Path]:
+        return [path for path in near if any(fnmatch(path.name.lower(), one) for one in patterns.split())]
+
+    files = next(filter(None, map(named, _USUAL_NAMES)), None)
+    if not files and sidecars and (2 * len(sidecars) >= len(pairs) or not named(_ANY_NAME)):
+        logger.info("Reading the text file beside each photo, with a caption on each line.")
+        return read_sidecars(source, pairs, lone)
+    files = files or named(_ANY_NAME)
+    files = [path for path in files if path.parent == source] or files
+    if not files:
+        raise UserError(f"{source} has no caption file, and no text files beside photos. Name the file.")
+    splits = [_split_in_name(path, source) for path in files]
+    require(
+        len(files) == 1 or (all(splits) and len({*splits}) == len(files)),
+        f"{source} has several caption files: {some_of([path.relative_to(source) for path in files])}. "
+        "Name one, or keep just one for each split, as train.csv and test.csv.",
+    )
+    logger.info("Reading %s", some_of(files))
+    others = [path for path in named(_ANY_NAME) if path not in files]
+    unread = [path for path in others if not path.name.startswith(("instances", "person_"))]
+    if lost := [path for path in unread if _split_in_name(path, source) not in (None, *splits)]:
+        raise UserError(
+            f"{source} has captions in {files[0].name}, and {some_of(lost)} may hold another split. "
+            "Name them alike, as train.csv and test.csv, or name one file."
+        )
+    if unread:
+        logger.warning("Not read: %s", some_of(unread))
+    return chain.from_iterable(_file_rows(path, source, chosen) for path in files)
+
+
+def _split_in_name(path: Path, source: Path) -> str | None:
+    """As in train.csv, captions_val2017.json and test/metadata.jsonl."""
+    words = re.findall("[a-z]+", path.stem.lower())
+    if path.parent.parent == source:
+        words.append(path.parent.name.lower())
+    splits = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
+    return splits.pop() if len(splits) == 1 else None
+
+
+def _file_rows(path: Path, source: Path, chosen: Columns) -> Iterator[Row]:
+    rows = list(read_rows(read_text(path), path, chosen))
+    if path.parent.parent == source and path.parent.name.lower() in SPLIT_NAMES:
+        # Hugging Face datasets keep a folder for each split, and may use the same file names in each.
+        for number, row in enumerate(rows):
+            if row.file:
+                file = f"{path.parent.name}/{clean(row.file).removeprefix(f'{path.parent.name}/')}"
+                rows[number] = row._replace(file=file, id=file if row.id == row.file else row.id)
+    if any(row.split for row in rows):
+        return iter(rows)
+    listed, ids = list(_split_lists(path.parent)), {clean(row.id) for row in rows}
+    if listed and not ids & {clean(row.id) for row in listed}:
+        by_stem = {stem(key): key for key in ids}
+        listed = [row._replace(id=by_stem.get(stem(clean(row.id)), row.id)) for row in listed]
+        require(
+            len(by_stem) == len(ids) and any(row.id in ids for row in listed),
+            f"{listed[0].place}: this list of a split does not name the images of {path.name}. "
+            "Mend or move it.",
+        )
+    if listed:
+        return chain(rows, listed)
+    split = _split_in_name(path, source)
+    return (row._replace(split=split) for row in rows)
+
+
+def _split_lists(folder: Path) -> Iterator[Row]:
+    """The lists of ids that Flickr8k and the Stanford paragraphs keep beside their captions."""
+    for path in sorted(folder.iterdir()):
+        if match := _SPLIT_LIST.fullmatch(path.name):
+            if match[1]:
+                entries = [(f"line {number}", line) for number, line in numbered_lines(read_text(path))]
+            else:
+                ids = parse_json(read_text(path), path)
+                if not (isinstance(ids, list) and all(isinstance(key, (int, str)) for key in ids)):
+                    raise UserError(f"{path} is not a list of image ids. Download it again.")
+                entries = [(f"entry {number}", str(key)) for number, key in enumerate(ids, start=1)]
+            yield from (Row(f"{path}, {at}", key, [], split=match[1] or match[2]) for at, key in entries)

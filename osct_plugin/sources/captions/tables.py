@@ -1,0 +1,144 @@
+"""CSV and TSV files, with a header or, like Flickr's token files, without one."""
+
+import ast
+import csv
+import io
+import json
+import logging
+import math
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from statistics import median_low
+from typing import Any
+
+import regex
+
+from osct_plugin import limits
+from osct_plugin.errors import UserError
+from osct_plugin.sources.captions.columns import Layout, find_layout, no_layout, plain
+from osct_plugin.sources.captions.record import Columns, Row
+from osct_plugin.sources.image_names import is_photo
+
+logger = logging.getLogger(__name__)
+
+MOST_TITLE_LINES = 50
+_CAPTION_NUMBER = re.compile(r"#\d+\s*$")
+_CAPTION = regex.compile(r'(?:\.[A-Za-z]{3,4}|#\d+)"?[,;|]\K.*', regex.DOTALL)
+_STRING = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
+_LIST = re.compile(rf"\s*\[\s*(?:(?:{_STRING})[\s,]*)+\]\s*")
+
+Cells = list[str]
+
+
+def read_table(text: str, path: Path, chosen: Columns) -> Iterator[Row]:
+    start, delimiter, header, layout = _find_start(text, path, chosen)
+    names = [*map(plain, header or [])]
+    width = 1 + max(layout.id, *layout.texts, *(column for column, name in enumerate(names) if name))
+    rows = _rows(text, start, delimiter, width, path)
+    # A bare delimiter in a caption moves its end to the next column, and makes its row longer than others.
+    text_is_last = layout.texts[-1] == width - 1
+    longest = math.inf if text_is_last else max(len(names), median_low(len(cells) for _, cells in rows))
+    for number, cells in rows:
+        place = f"{path}, line {number}"
+        # Files that were joined together repeat their header.
+        id_is_header = len(cells) == len(names) and plain(cells[layout.id]) == names[layout.id]
+        if id_is_header and [*map(plain, cells)] == names:
+            continue
+        if names[1:] == ["commentnumber", "comment"] and len(cells) == 2:
+            # One line of Flickr30k's results.csv lacks its second bar.
+            cells = [cells[0], *cells[1].split(maxsplit=1)]
+        if not max(layout.id, layout.texts[0]) < len(cells) <= longest or any(map(str.strip, cells[width:])):
+            raise UserError(
+                f"{place}: expected {width} columns but found {len(cells)}, "
+                f"in {delimiter.join(cells)[:60]!r}. "
+                f"Separate them with {delimiter!r}, and put a caption that holds one in double quotes."
+            )
+        values: list[Any] = [*cells, *[""] * width]
+        for column in layout.texts:
+            values[column] = _listed_captions(values[column], place)
+        if not header or is_photo(_CAPTION_NUMBER.sub("", values[layout.id])):
+            values[layout.id] = _CAPTION_NUMBER.sub("", values[layout.id])
+        yield layout.row(values, place)
+
+
+def _find_start(text: str, path: Path, chosen: Columns) -> tuple[int, str, Cells | None, Layout]:
+    """How many lines come before the table, and its delimiter, header and layout."""
+    lines = [line[: limits.CHARACTERS_IN_A_WORD] for line in islice(io.StringIO(text), MOST_TITLE_LINES)]
+    widest: Cells = [next((line for line in lines if line.strip()), "")]
+    for number, line in enumerate(lines):
+        try:
+            # In a row without a header, the caption's own commas would mislead the sniffer.
+            delimiter = "\t" if "\t" in line else csv.Sniffer().sniff(_CAPTION.sub("", line), ",;|").delimiter
+        except csv.Error:
+            continue
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        header, layout = cells, None
+        leading = cells[:-1][:2]
+        photos = [n for n, cell in enumerate(leading) if is_photo(cell) or _CAPTION_NUMBER.search(cell)]
+        if not (photos and cells[photos[0] + 1].strip()):
+            layout = find_layout(cells, chosen, f"{path}, line {number + 1}")
+        elif len(widest) > 1 and len(widest) >= len(cells) and sum(map(bool, widest)) > 1:
+            break
+        elif not (chosen.image or chosen.text):
+            header, layout = [], Layout(photos[0], [photos[0] + 1], photos[0])
+        if layout:
+            if title := [above.strip() for above in lines[:number] if plain(above)]:
+                logger.info("%s: skipped %d line(s) above the table: %r", path, len(title), title[0][:60])
+            return number, delimiter, header or None, layout
+        widest = max(widest, cells, key=lambda found: (sum(map(bool, found)), len(found)))
+    raise no_layout(widest, chosen, str(path))
+
+
+def _rows(text: str, start: int, delimiter: str, width: int, path: Path) -> list[tuple[int, Cells]]:
+    csv.field_size_limit(limits.TEXT_FILE_BYTES)
+    try:
+        return _parsed(text, start, delimiter, width, path, csv.QUOTE_MINIMAL)
+    except UserError:
+        if delimiter in ",;":
+            raise
+        # Files with tabs or bars are often written without quoting, so a caption may open with a quote mark.
+        return _parsed(text, start, delimiter, width, path, csv.QUOTE_NONE)
+
+
+def _parsed(
+    text: str, start: int, delimiter: str, width: int, path: Path, quoting: Any
+) -> list[tuple[int, Cells]]:
+    """The rows that are not blank, each with its first line's number."""
+    lines = islice(io.StringIO(text), start, None)
+    spaced = delimiter in ",;"
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
+    rows, number = [], start + 1
+    quoted = spaced or '""' in text
+    try:
+        for cells in reader:
+            for later in (line.split(delimiter) for cell in cells for line in cell.split("\n")[1:]):
+                starts_as_row = not quoted or later[0].isdigit() or any(map(is_photo, later[:-1]))
+                if len(later) >= width and starts_as_row:
+                    raise csv.Error("a quoted cell swallows the next row")
+            if any(map(str.strip, cells)):
+                rows.append((number, cells))
+            number = start + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {number}: cannot tell where a cell ends ({error}). "
+            "Put the whole caption in double quotes, and double any inside it."
+        ) from error
+    return rows
+
+
+def _listed_captions(cell: str, place: str) -> str | list[str]:
+    """A cell may hold a list, as JSON, Python or NumPy prints one."""
+    if not re.fullmatch(r"""\s*\[\s*["'].*\]\s*""", cell[: 10 * limits.CHARACTERS_IN_A_TEXT], re.DOTALL):
+        return cell
+    broken = UserError(f"{place}: cannot read the list of captions. Give each its own row.")
+    if len(cell) > 10 * limits.CHARACTERS_IN_A_TEXT or not _LIST.fullmatch(cell):
+        raise broken
+    try:
+        return json.loads(cell)
+    except ValueError:
+        try:
+            return [ast.literal_eval(string) for string in re.findall(_STRING, cell)]
+        except (SyntaxError, ValueError) as error:
+            raise broken from error

@@ -1,0 +1,49 @@
+"""All that fairseq forces on a task, in one place."""
+
+from argparse import ArgumentParser
+from typing import Any
+
+import torch
+from fairseq.criterions import CRITERION_REGISTRY
+from fairseq.data import Dictionary
+from omegaconf import OmegaConf
+
+from osct_plugin.text.vocabulary import WordVocabulary
+
+
+def set_flag_defaults(parser: ArgumentParser) -> None:
+    """fairseq would round --batch-size 20 down to 16, and stop at 200 tokens whatever the data's limit."""
+    parser.set_defaults(required_batch_size_multiple=1, max_len_b=1_000_000)
+
+
+def command_config(task_cfg: Any) -> Any:
+    """A task is handed only its own part of the command's config. From Python, that may be all there is."""
+    root = task_cfg._get_root() if OmegaConf.is_config(task_cfg) else {}
+    return root if "common_eval" in root else None
+
+
+def is_training_split(load_dataset_options: dict[str, Any]) -> bool:
+    """Only the trainer's call for its training data names a `data_selector`."""
+    return "data_selector" in load_dataset_options
+
+
+def criterion_class(criterion_cfg: Any) -> Any:
+    return CRITERION_REGISTRY[criterion_cfg._name]
+
+
+def mend_training_config(cfg: Any) -> None:
+    if cfg.distributed_training.ddp_backend in ("c10d", "pytorch_ddp"):
+        # It fails on CPUs, and misses the gradients of a criterion that calls the decoder directly.
+        cfg.distributed_training.ddp_backend = "legacy_ddp"
+    if cfg.common.cpu or not torch.cuda.is_available():
+        # fairseq's flat copy of the weights under --fp16 assumes a GPU.
+        cfg.common.fp16_no_flatten_grads = True
+    # Broadcasting a checkpoint would have to unpickle it.
+    cfg.checkpoint.load_checkpoint_on_all_dp_ranks = True
+
+
+def dictionary_of(vocabulary: WordVocabulary) -> Dictionary:
+    dictionary = Dictionary()
+    for symbol in vocabulary.symbols:
+        dictionary.add_symbol(symbol)
+    return dictionary

@@ -1,0 +1,126 @@
+"""One `fairseq-train`: where it starts from, and what it notes as it goes."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from fairseq import metrics
+
+from osct_plugin import history
+from osct_plugin.errors import UserError
+from osct_plugin.models.base import Captioner
+from osct_plugin.rewards.reward import RewardSettings
+from osct_plugin.rl import diagnostics
+from osct_plugin.rl.behaviour import BehaviourPolicy
+from osct_plugin.tasks import adapter, checkpoints
+from osct_plugin.tasks.flags import check_training_flags
+from osct_plugin.tasks.pacing import Pacer
+from osct_plugin.tasks.validation import FIGURES
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RlNeeds:
+    """What an RL criterion asks of the task."""
+
+    reward: RewardSettings
+    default_prior: str
+    behaviour_path: str | None = None
+    tracking_rate: float | None = None
+
+
+class TrainingRun:
+    """Mistakes are caught as it is made. Later they would end in a traceback and leave a `crash.pt`."""
+
+    def __init__(self, cfg: Any, data_description: dict[str, Any]) -> None:
+        """Take the whole config of the command."""
+        check_training_flags(cfg)
+        adapter.mend_training_config(cfg)
+        self._cfg, self._data_description = cfg, data_description
+        checkpoint, self.resumes = checkpoints.starting_checkpoint(cfg.checkpoint, data_description)
+        if checkpoint:
+            checkpoints.check_fits_run(checkpoint, cfg, self.resumes)
+        self.start: dict[str, Any] = checkpoint["task_state"] if checkpoint else {}
+        """The `task_state` of the checkpoint that training starts from."""
+        self._resumed = self.start if self.resumes else {}
+        self._warm_start_cider = None if self.resumes else self.start.get("validation_cider")
+
+        done = checkpoints.updates_of(checkpoint) if checkpoint and self.resumes else 0
+        self.pacer = Pacer(cfg, self._resumed.get("pacing"), done) if Pacer.is_wanted(cfg.task) else None
+        if 0 < cfg.optimization.max_update <= done:
+            # fairseq would train one more.
+            logger.info(f"The run has had its {done:,} updates. To go on, raise --max-update.")
+            raise SystemExit(0)
+        self._window_sums: Counter[str] = Counter()
+        self._history_begun = False
+        self._monitor = diagnostics.Monitor(self._warm_start_cider and self._warm_start_cider / 100)
+
+    def begin_rl(self, needs: RlNeeds, restore_model: Callable[..., Captioner]) -> BehaviourPolicy | None:
+        if not self.start:
+            logger.warning(
+                "RL from random weights rarely learns. Give a warm start with --finetune-from-model."
+            )
+        if self._cfg.checkpoint.best_checkpoint_metric == "loss":
+            logger.warning(
+                "checkpoint_best.pt will have the lowest cross-entropy, which RL tends to raise. "
+                "Add --best-checkpoint-metric cider --maximize-best-checkpoint-metric."
+            )
+        if needs.behaviour_path is None:
+            return None
+        path = needs.behaviour_path
+        model = restore_model(checkpoints.open_checkpoint(path, "--behaviour-path", self._data_description))
+        # fairseq moves only the modules that it trains.
+        if torch.cuda.is_available() and not self._cfg.common.cpu:
+            model.cuda()
+        behaviour = BehaviourPolicy(model, needs.tracking_rate)
+        if "tracking_policy" in self._resumed:
+            try:
+                behaviour.load_state_dict(self._resumed["tracking_policy"])
+            except RuntimeError as error:
+                raise UserError(
+                    f"--behaviour-path {path} has another architecture than the resumed "
+                    "run's tracking policy. Name the file that the run began with, or a new --save-dir."
+                ) from error
+        return behaviour
+
+    def note_start(self, prior: dict[str, Any] | None) -> None:
+        """A curve starts at the warm start's score, unless a prior now changes how that is measured."""
+        before = self.start.get("prior")
+        if self._warm_start_cider and (prior and prior["settings"]) == (before and before["settings"]):
+            self._record("valid", {"cider": self._warm_start_cider})
+
+    def note_rl_update(self, sums: dict[str, float]) -> None:
+        self._monitor.observe(sums)
+        self._window_sums.update(sums)
+        if metrics.get_meter("default", "num_updates").val % history.WINDOW == 0:
+            figures = diagnostics.figures(self._window_sums)
+            self._record("train", {name: value for name, (value, _) in figures.items()})
+            self._window_sums.clear()
+
+    def note_validation(self, stats: dict[str, Any]) -> None:
+        self._record("valid", {name: float(stats[name]) for name in FIGURES if name in stats})
+        if self.pacer:
+            self.pacer.after_validation(float(stats[self._cfg.checkpoint.best_checkpoint_metric]))
+
+    def _record(self, kind: str, figures: dict[str, float]) -> None:
+        cfg = self._cfg
+        path = Path(cfg.checkpoint.save_dir, history.FILE)
+        if cfg.checkpoint.no_save or cfg.distributed_training.distributed_rank or not path.parent.is_dir():
+            return
+        if not self._history_begun:
+            if not self.resumes:
+                path.unlink(missing_ok=True)
+            data = os.path.relpath(Path(cfg.task.data).resolve(), path.parent.resolve())
+            run = {"arch": cfg.model._name, "criterion": cfg.criterion._name, "data": data}
+            history.append(path, {"kind": "run", "format": history.FORMAT, **run})
+            self._history_begun = True
+        # Both of fairseq's meters are kept in checkpoints. Its clock counts updates, and not validation.
+        updates, clock = (metrics.get_meter("default", name) for name in ("num_updates", "train_wall"))
+        place = {"updates": updates.val if updates else 0, "seconds": clock.sum if clock else 0}
+        history.append(path, {"kind": kind, **place, **figures})

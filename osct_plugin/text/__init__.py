@@ -1,0 +1,1 @@
+"""Vocabularies, which make a model's tokens, and segmenters, which make the words that metrics count."""

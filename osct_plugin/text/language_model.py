@@ -1,0 +1,78 @@
+"""An ARPA or binary model, read by KenLM. Every log-probability here is a natural one."""
+
+import math
+import tempfile
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import kenlm
+import numpy as np
+
+from osct_plugin.errors import UserError
+from osct_plugin.text.ptb import FULL_STOP, PUNCTUATION
+
+_END = "</s>"
+
+
+class LanguageModel:
+    """Takes model tokens. To a model of unpunctuated sentences, a full stop is the end of a sentence."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise UserError(f"There is no language model {path}. Check the path, or run `osct estimate-lm`.")
+        options = kenlm.Config()
+        options.show_progress, options.arpa_complain = False, kenlm.ARPALoadComplain.NONE
+        try:
+            self._model = kenlm.Model(str(path), options)
+        except (OSError, UnicodeDecodeError) as error:
+            reason = " ".join(str(error.__cause__ or error).split()).rpartition("threw ")[2]
+            raise UserError(
+                f"KenLM cannot read {path}: {reason[:200]!r}. "
+                "Name an ARPA or KenLM binary model of order 2 to 6, or run `osct estimate-lm`."
+            ) from error
+        self._path, self.order = path, self._model.order
+        self.has_full_stops = FULL_STOP in self._model
+
+    @classmethod
+    def from_bytes(cls, file_bytes: np.ndarray) -> "LanguageModel":
+        with tempfile.TemporaryDirectory() as scratch:
+            file_bytes.tofile(Path(scratch, "model"))
+            model = cls(Path(scratch, "model"))
+        model.file_bytes = file_bytes
+        return model
+
+    @cached_property
+    def file_bytes(self) -> np.ndarray:
+        return np.fromfile(self._path, np.uint8)
+
+    def knows(self, word: str) -> bool:
+        return word == FULL_STOP or word in self._model
+
+    def state_after(self, prefix: Sequence[str]) -> Any:
+        """KenLM's state after the start of a text, or after its last `order` tokens. No end is added."""
+        state, following = kenlm.State(), kenlm.State()
+        self._model.BeginSentenceWrite(state)
+        for word in prefix:
+            if word == FULL_STOP and not self.has_full_stops:
+                self._model.BeginSentenceWrite(state)
+            else:
+                self._model.BaseScore(state, word, following)
+                state, following = following, state
+        return state
+
+    def log_probs(self, state: Any, words: Sequence[str]) -> list[float]:
+        score, unused, to_natural = self._model.BaseScore, kenlm.State(), math.log(10)
+        stop = FULL_STOP if self.has_full_stops else _END
+        return [to_natural * score(state, stop if word == FULL_STOP else word, unused) for word in words]
+
+    def log_likelihood(self, tokens: Sequence[str]) -> tuple[float, int]:
+        """A whole text's log-probability, and how many tokens that is over, with each end."""
+        tokens = [token for token in tokens if token not in PUNCTUATION or self.knows(token)]
+        texts = [tokens]
+        if tokens and not self.has_full_stops:
+            texts = [list(run) for is_stop, run in groupby(tokens, FULL_STOP.__eq__) if not is_stop]
+        total = sum(self._model.score(" ".join(text)) for text in texts)
+        return math.log(10) * total, sum(len(text) + 1 for text in texts)

@@ -1,0 +1,197 @@
+"""Extractors turn photos into region features."""
+
+import inspect
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, fields
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from osct_plugin import limits
+from osct_plugin.devices import has_fast_bfloat16
+from osct_plugin.errors import UserError, require
+from osct_plugin.sources.regions import FeatureSource, Regions, check_shape
+from osct_plugin.vision.photos import load_photo, pixels_of
+from osct_plugin.vision.vision_models import load_vision_model
+
+DEFAULT_MODEL = "facebook/dinov2-small"
+BATCH_SIZE = 16
+NATIVE = "native"
+
+
+@dataclass(frozen=True)
+class ExtractorOptions:
+    """`None` is the extractor's default."""
+
+    name: str
+    image_size: int | str | None = None
+    grid: int | None = None
+    pooling: str | None = None
+    regions: int | None = None
+    precision: str | None = None
+
+    @classmethod
+    def recorded_in(cls, identity: dict[str, Any]) -> "ExtractorOptions":
+        return cls(**{field.name: identity[field.name] for field in fields(cls) if field.name in identity})
+
+
+class Extractor:
+    identity: dict[str, Any]
+    """All that decides the features."""
+
+    def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Map (images, 3, height, width), from 0 to 1, to (images, regions, width) and any boxes, 0 to 1."""
+        raise NotImplementedError
+
+    def view(self, photo: Image.Image) -> tuple[np.ndarray, tuple[int, int]]:
+        """The pixels that the extractor is shown, and the photo's own size."""
+        side = self.identity["image_size"]
+        return pixels_of(photo, None if side == NATIVE else side), photo.size
+
+    @torch.inference_mode()
+    def regions(self, views: Sequence[tuple[np.ndarray, tuple[int, int]]]) -> Iterator[Regions]:
+        for _, alike in groupby(views, key=lambda view: view[0].shape):
+            pixels, sizes = zip(*alike, strict=True)
+            features, boxes = self(torch.from_numpy(np.stack(pixels)))
+            for row, size in enumerate(sizes):
+                corners = None if boxes is None else boxes[row].cpu().numpy() * np.tile(size, 2)
+                yield Regions(features[row].cpu().numpy(), corners, size)
+
+    def source(self, paths: Sequence[Path]) -> FeatureSource:
+        (blank,) = self.regions([self.view(Image.new("RGB", (224, 224)))])
+        count, width = blank.features.shape
+        check_shape(count, width, f"--extractor {self.identity['name']}")
+
+        def read_from(start: int) -> Iterator[Regions]:
+            # Rounding depends on the batch, so resumed work makes the batches that unbroken work would.
+            with ThreadPoolExecutor() as pool:
+                for first in range(start - start % BATCH_SIZE, len(paths), BATCH_SIZE):
+                    batch = paths[first : first + BATCH_SIZE]
+                    views = pool.map(lambda path: self.view(load_photo(path)), batch)
+                    yield from [*self.regions([*views])][max(start - first, 0) :]
+
+        has_boxes = blank.boxes is not None
+        return FeatureSource(self.identity, [count] * len(paths), width, has_boxes, read_from, paths)
+
+
+def build_extractor(options: ExtractorOptions) -> Extractor:
+    if isinstance(options.image_size, int) and options.image_size > limits.LONGEST_SIDE:
+        raise UserError(f"--image-size is past the limit of {limits.LONGEST_SIDE:,} pixels. Lower it.")
+    if (options.grid or 1) ** 2 >= limits.REGIONS:
+        raise UserError(f"--grid gives {limits.REGIONS:,} regions or more. Lower it.")
+    if options.name == "patches":
+        return Patches(options)
+    model, processor, detects = load_vision_model(options.name)
+    return (Detector if detects else Grid)(options, model, processor)
+
+
+def _refuse(options: ExtractorOptions, kind: str, *names: str) -> None:
+    for name in names:
+        require(getattr(options, name) is None, f"{options.name} gives {kind}, so leave out --{name}.")
+
+
+class Patches(Extractor):
+    """Raw pixels, a region for each cell of a grid."""
+
+    def __init__(self, options: ExtractorOptions) -> None:
+        _refuse(options, "raw pixels", "pooling", "regions")
+        self._grid = options.grid or 3
+        size = options.image_size or 8 * self._grid
+        if isinstance(size, str) or size % self._grid:
+            raise UserError(f"patches needs an --image-size that is a multiple of --grid {self._grid}.")
+        self._side = size // self._grid
+        self.identity = {"name": "patches", "image_size": size, "grid": self._grid}
+
+    def __call__(self, pixels: Tensor) -> tuple[Tensor, None]:
+        cells = functional.unfold(2 * pixels - 1, self._side, stride=self._side).transpose(1, 2)
+        # Models see regions as a set, so each must say where it is.
+        places = self._side * torch.eye(self._grid**2).expand(len(pixels), -1, -1)
+        return torch.cat([cells, places], dim=2), None
+
+
+class Network(Extractor):
+    def __init__(self, options: ExtractorOptions, model: Any, processor: Any) -> None:
+        self._device = "cuda" if torch.cuda.is_available() else "cpu"
+        halved = options.precision == "auto" and has_fast_bfloat16(torch.device(self._device))
+        self._dtype = torch.bfloat16 if halved else torch.float32
+        self._model = model.to(self._device, self._dtype)
+        own = getattr(processor, "crop_size", None) or processor.size
+        mean, std = list(processor.image_mean), list(processor.image_std)
+        self._mean, self._std = torch.tensor([mean, std], device=self._device)[..., None, None]
+        size = options.image_size or own.get("height") or own.get("shortest_edge")
+        self.identity = {"name": options.name, "image_size": size, "mean": mean, "std": std}
+        if options.precision == "auto":
+            self.identity["precision"] = "auto"
+
+    def _run(self, pixels: Tensor) -> Any:
+        resizable = "interpolate_pos_encoding" in inspect.signature(self._model.forward).parameters
+        options = {"interpolate_pos_encoding": True} if resizable else {}
+        try:
+            normalised = (pixels.to(self._device) - self._mean) / self._std
+            return self._model(pixel_values=normalised.to(self._dtype), **options)
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise UserError(
+                f"{self.identity['name']} fails on photos of {pixels.size(3)} x {pixels.size(2)} pixels: "
+                f"{str(error).strip().splitlines()[0]} Try another --image-size or --extractor."
+            ) from error
+
+
+class Grid(Network):
+    """A convolutional network's or a ViT's last layer, pooled to a grid, after any class token."""
+
+    def __init__(self, options: ExtractorOptions, model: Any, processor: Any) -> None:
+        super().__init__(options, model, processor)
+        _refuse(options, "a grid", "regions")
+        self.identity["grid"] = options.grid or 3
+        if options.pooling == "max":
+            self.identity["pooling"] = "max"
+
+    def __call__(self, pixels: Tensor) -> tuple[Tensor, None]:
+        states = self._run(pixels).last_hidden_state.float()
+        if states.dim() == 4:
+            return self._pool(states), None
+        rows = columns = math.isqrt(states.size(1))
+        if pixels.size(2) != pixels.size(3):
+            rows, columns = (side // self._model.config.patch_size for side in pixels.shape[2:])
+            if rows * columns > states.size(1):
+                raise UserError("This --extractor needs square photos. Give --image-size.")
+        # A class token and any register tokens come before the patches.
+        leading, patches = states.split([states.size(1) - rows * columns, rows * columns], dim=1)
+        cells = self._pool(patches.transpose(1, 2).unflatten(2, (rows, columns)))
+        return torch.cat([leading[:, :1], cells], dim=1), None
+
+    def _pool(self, maps: Tensor) -> Tensor:
+        pool: Any = (
+            functional.adaptive_max_pool2d if "pooling" in self.identity else functional.adaptive_avg_pool2d
+        )
+        return pool(maps, self.identity["grid"]).flatten(2).transpose(1, 2)
+
+
+class Detector(Network):
+    """The decoder's vectors for the queries of a DETR that are surest of an object, the surest first."""
+
+    def __init__(self, options: ExtractorOptions, model: Any, processor: Any) -> None:
+        super().__init__(options, model, processor)
+        _refuse(options, "detected regions", "grid", "pooling")
+        queries = getattr(model.config, "num_queries", 0)
+        require(queries > 0, f"{options.name} is no detector of DETR's kind. Try facebook/detr-resnet-50.")
+        self.identity["regions"] = options.regions or min(50, queries)
+        if self.identity["regions"] > queries:
+            raise UserError(f"{options.name} has {queries} regions. Lower --regions.")
+
+    def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        found, labels = self._run(pixels), self._model.config.num_labels
+        # DETR's last class is "no object". Its successors have a sigmoid for each class instead.
+        scores = found.logits.softmax(dim=2)[..., :labels] if found.logits.size(2) > labels else found.logits
+        surest = scores.amax(dim=2).topk(self.identity["regions"]).indices.unsqueeze(2)
+        centre, extent = found.pred_boxes.float().take_along_dim(surest, dim=1).chunk(2, dim=2)
+        boxes = torch.cat([centre - extent / 2, centre + extent / 2], dim=2).clamp(0, 1)
+        return found.last_hidden_state.float().take_along_dim(surest, dim=1), boxes

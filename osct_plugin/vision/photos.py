@@ -1,0 +1,70 @@
+"""Opening photos."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from osct_plugin import limits
+from osct_plugin.errors import UserError
+
+SHORTEST_SIDE = 64
+# Pillow knows more formats, and would run Ghostscript on one of them.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def check_photo(path: Path) -> None:
+    """Raise what `load_photo` would. A JPEG is decoded at an eighth of its size, which is far quicker."""
+    with _opened(path) as stored:
+        stored.draft(None, (1, 1))
+        upright_rgb(stored)
+
+
+def load_photo(path: Path) -> Image.Image:
+    """The photo in RGB, and upright."""
+    with _opened(path) as stored:
+        return upright_rgb(stored)
+
+
+def upright_rgb(stored: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(stored)
+    if image.mode.startswith("I"):
+        # Pillow would clip the values, not scale them. Scanners often fill only 12 of the 16 bits.
+        values = np.asarray(image)
+        if values.min() < 0 or values.max() >= 2**16:
+            raise ValueError("its pixels are beyond 16 bits")
+        bits = next(bits for bits in (8, 12, 16) if values.max() < 2**bits)
+        image = Image.fromarray((values >> (bits - 8)).astype(np.uint8))
+    if image.mode == "F":
+        raise ValueError("its pixels are floats, which have no fixed range")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def pixels_of(photo: Image.Image, side: int | None) -> np.ndarray:
+    """The whole photo as (3, height, width), from 0 to 1: squeezed to a square, or else at its own size."""
+    scale = min(1.0, limits.LONGEST_SIDE / max(photo.size))
+    width, height = (side or max(SHORTEST_SIDE, round(scale * own)) for own in photo.size)
+    resized = photo.resize((width, height), Image.Resampling.BICUBIC)
+    return np.asarray(resized, dtype=np.float32).transpose(2, 0, 1) / 255
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    Image.init()
+    try:
+        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as stored:
+            if stored.width * stored.height > limits.PIXELS:
+                raise ValueError(
+                    f"{stored.width} x {stored.height} is past the limit of {limits.PIXELS:,} pixels"
+                )
+            yield stored
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        reason = f"it is none of {', '.join(_FORMATS)}" if unknown else str(error).rstrip(".")
+        raise UserError(f"Cannot read the image {path}: {reason}. Replace or remove it.") from error

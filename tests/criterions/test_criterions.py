@@ -1,0 +1,245 @@
+import logging
+from dataclasses import fields
+
+import numpy as np
+import pytest
+import torch
+from fairseq import options
+from fairseq.models import MODEL_DATACLASS_REGISTRY
+
+from helpers import batch, build, policy_gradient, policy_of, save_checkpoint, write_data
+from osct_plugin.criterions.config import OffPolicyConfig
+from osct_plugin.errors import UserError
+from osct_plugin.rl.estimators import Weighting
+from osct_plugin.rl.rollout import roll_out
+from osct_plugin.tasks.captioning import CaptioningConfig
+
+PAD, END = 1, 2
+
+
+@pytest.fixture(scope="module")
+def off_policy(animals):
+    path = save_checkpoint(build(animals, arch="gru_captioner_tiny"), animals.parent / "random_gru.pt")
+    return ["--criterion", "offpolicy_scst", "--behaviour-path", path]
+
+
+def update(run, seed=0):
+    torch.manual_seed(seed)
+    return run.criterion(run.model.train(), batch(run, range(4)))
+
+
+def test_the_loss_mixes_two_means_each_over_its_own_tokens(animals):
+    run = build(animals, "--criterion", "scst", "--rl-weight", 0.25, "--dropout", 0)
+    sample = batch(run, range(4))
+    loss, size, _ = update(run)
+    torch.manual_seed(0)
+    rl, sums = policy_gradient(run, sample)
+    log_probs = (
+        run.model.eval()(**sample["net_input"])[0].log_softmax(2).gather(2, sample["target"].unsqueeze(2))
+    )
+    cross_entropy = -log_probs[sample["target"] != PAD].mean()
+    assert sums["tokens"] != sample["ntokens"]
+    torch.testing.assert_close(loss / size, 0.75 * cross_entropy + 0.25 * rl / sums["tokens"])
+
+
+@pytest.mark.parametrize(("alpha", "same"), [(1, True), (0.5, False)])
+def test_dropout_touches_the_cross_entropy_term_alone(animals, off_policy, alpha, same):
+    runs = [build(animals, *off_policy, "--rl-weight", alpha, "--dropout", p) for p in (0, 0.5)]
+    assert (update(runs[0])[0] == update(runs[1])[0]) == same
+
+
+@pytest.mark.parametrize("baseline", ["target_greedy", "behaviour_greedy"])
+def test_a_greedy_baseline_is_the_named_policys_text(animals, warm_start, gru, baseline):
+    run = build(
+        animals, "--criterion", "offpolicy_scst", "--behaviour-path", gru.checkpoint, "--baseline", baseline
+    )
+    # A random target or behaviour policy in the other role makes a mix-up plain.
+    other = run.model if baseline == "behaviour_greedy" else run.criterion.behaviour.model
+    run.model.load_state_dict(torch.load(warm_start.checkpoint)["model"])
+    other.decoder.output.weight.data.normal_()
+    _, _, log = update(run)
+    policy = (run.model if baseline == "target_greedy" else run.criterion.behaviour.model).eval()
+    sample = batch(run, range(4))
+    greedy = roll_out(policy_of(policy, sample), 0, greedy=True)
+    rewards = run.criterion.reward(greedy, run.task.dataset("train").scorer, sample["references"])
+    assert rewards.sum() > 0
+    torch.testing.assert_close(log["baseline"], 16 * rewards.sum())
+
+
+def test_keeping_the_best_learns_from_the_best_sample_alone(animals):
+    flags = ["--criterion", "scst", "--baseline", "target_greedy", "--rl-weight", 1]
+    among, alone = (
+        build(animals, *flags, "--samples", 2, "--keep-samples", "best"),
+        build(animals, *flags, "--samples", 1),
+    )
+    good = batch(among, range(4))["target"]
+    poor = torch.full_like(good, PAD).index_fill(1, torch.tensor(0), END)
+    among.criterion.draw = lambda *_: torch.stack([poor, good, poor], dim=1)
+    alone.criterion.draw = lambda *_: torch.stack([good, poor], dim=1)
+    assert update(alone)[0] > 0
+    torch.testing.assert_close(update(among)[0], update(alone)[0])
+
+
+@pytest.mark.parametrize(
+    ("baseline", "advantages"), [("leave_one_out", [7, -0.5, -6.5]), ("target_greedy", [7, 2, -2])]
+)
+def test_keeping_the_extremes_compares_them_with_each_other_or_the_greedy_text(animals, baseline, advantages):
+    flags = ["--samples", 5, "--keep-samples", "extremes", "--extremes", 3, "--baseline", baseline]
+    criterion = build(animals, "--criterion", "scst", *flags).criterion
+    rewards, greedy = torch.tensor([[1.0, 9, 0, 4, 3]]), torch.tensor([[2.0]])
+    tokens, advantage = criterion.keep(torch.arange(5).view(1, 5, 1), rewards, greedy)
+    assert tokens.flatten().tolist() == [1, 3, 2] and advantage.tolist() == [advantages]
+
+
+def test_the_reward_options(animals):
+    def reward_of_a_reference(*flags):
+        run = build(animals, "--criterion", "scst", *flags)
+        sample = batch(run, [2])
+        scorer = run.task.dataset("train").scorer
+        return run.criterion.reward(sample["target"].unsqueeze(1), scorer, sample["references"]).item()
+
+    plain = reward_of_a_reference()
+    assert reward_of_a_reference("--reward-sigma", 1) < plain < reward_of_a_reference("--reward-sigma", 50)
+    assert reward_of_a_reference("--reward-bleu-weight", 2) == pytest.approx(plain + 2, rel=1e-4)
+    assert reward_of_a_reference("--reward-without-end-token") != pytest.approx(plain)
+
+
+@pytest.mark.parametrize(
+    ("limit", "flags", "sigma"), [(26, [], 6), (91, [], 15), (91, ["--reward-sigma", 6], 6)]
+)
+def test_the_length_penalty_widens_with_long_texts(tmp_path, limit, flags, sigma):
+    data = write_data(tmp_path, {"train": [["A cat."]]}, {"train": [np.ones((1, 4))]}, limit)
+    assert build(data, "--criterion", "scst", *flags).task.rl.reward.sigma == sigma
+
+
+def test_the_papers_flags_are_tris(animals, off_policy):
+    flags = "--ratio ris --truncation floor --truncate-at 0.95 --weight-scope sequence --kl-weight 0.05"
+    criterion = build(animals, *off_policy, *flags.split()).criterion
+    assert (criterion.weighting, criterion.kl_weight) == (Weighting(0.5, 0.95, None, True), 0.05)
+
+
+@pytest.mark.parametrize("mode", ["tracking", "frozen"])
+def test_only_a_tracking_policy_approaches_the_target(animals, off_policy, mode):
+    run = build(animals, *off_policy, "--behaviour-mode", mode, "--rl-weight", 1)
+    divergences = []
+    for _ in range(30):
+        loss, _, log = update(run)
+        divergences.append(float(log["kl"] / log["tokens"]))
+        loss.backward()
+        run.task.behaviour.step(target_rate=1e-3, total_scale=1)
+    assert divergences[-1] < divergences[0] / 3 if mode == "tracking" else divergences[-1] == divergences[0]
+
+
+def test_tracking_leaves_the_targets_gradient_alone(animals, off_policy):
+    runs = [build(animals, *off_policy, "--behaviour-mode", mode) for mode in ("tracking", "frozen")]
+    torch.testing.assert_close(
+        *(torch.autograd.grad(update(run)[0], [*run.model.parameters()]) for run in runs)
+    )
+
+
+def test_the_tracking_policy_skips_a_batch_that_overflowed(animals, off_policy):
+    run = build(animals, *off_policy)
+    weights = run.task.behaviour.model.decoder.output.weight
+    before = weights.clone()
+    for overflow in (True, False):
+        update(run)[0].backward()
+        weights.grad[0, 0] = torch.inf if overflow else 0
+        run.task.behaviour.step(target_rate=1e-3, total_scale=1)
+        assert torch.equal(weights, before) == overflow and weights.isfinite().all()
+
+
+def test_a_copy_of_the_target_as_behaviour_policy_is_on_policy(animals, tmp_path):
+    on = build(animals, "--criterion", "scst")
+    off = build(
+        animals, "--criterion", "offpolicy_scst", "--behaviour-path", save_checkpoint(on, tmp_path / "b.pt")
+    )
+    loss, _, log = update(off)
+    torch.testing.assert_close(loss, update(on)[0])
+    assert (log["kl"], log["weight"], log["weight_max"]) == (0, log["tokens"], 1)
+
+
+def test_an_update_off_the_cpu_never_reads_a_value(animals, off_policy):
+    run = build(
+        animals,
+        *off_policy,
+        "--baseline",
+        "target_greedy",
+        "--reward-bleu-weight",
+        1,
+        "--prior",
+        "ngram",
+        "--repetition",
+        "ban",
+    )
+    run.task.behaviour.model.to("meta")
+    sample = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to("meta"), batch(run, range(4)))
+    loss, _, _ = run.criterion(run.model.to("meta"), sample)
+    assert loss.is_meta and loss.requires_grad
+
+
+@pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
+def test_rewards_and_weights_are_float32_under_a_half_precision_target(animals, off_policy, precision):
+    run = build(animals, *off_policy)
+    run.model.to(precision)
+    loss, _, log = update(run)
+    for value in (loss, log["reward"], log["weight"], log["entropy"], log["kl"]):
+        assert value.dtype == torch.float32 and value.isfinite()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--samples 1", "at least 2 --samples"),
+        ("--extremes 1", "--extremes must be at least 2"),
+        ("--rl-weight 1.5", "from 0 to 1"),
+        ("--reward-sigma 0", "above 0"),
+        ("--ris-lambda 1", "below 1"),
+        ("--truncate-at 0", "above 0"),
+        ("--arch gru_autoencoder_tiny", "cannot be the target"),
+        ("--policy-temperature 0", "above 0"),
+        ("--valid-subset valid,train", "cannot be the training split"),
+        ("--best-checkpoint-metric cider", "use both"),
+        ("--best-checkpoint-metric CIDEr --maximize-best-checkpoint-metric", "use both"),
+        ("--finetune-from-model xe.pt --reset-optimizer", "Leave out"),
+        ("--bf16", "Use --precision bfloat16"),
+        ("--amp --precision bfloat16", "choose the precision"),
+        ("--ddp-backend fully_sharded", "Use --ddp-backend legacy_ddp"),
+    ],
+)
+def test_conflicts_are_caught_at_start_up(animals, off_policy, flags, message):
+    with pytest.raises(UserError, match=message):
+        build(animals, *off_policy, *flags.split())
+
+
+def test_on_policy_training_has_no_behaviour_baseline(animals):
+    with pytest.raises(UserError, match="needs --criterion offpolicy_scst"):
+        build(animals, "--criterion", "scst", "--baseline", "behaviour_greedy")
+
+
+def test_start_up_logs_the_reward_and_warns_of_no_warm_start(animals, caplog):
+    with caplog.at_level(logging.INFO):
+        build(animals, "--criterion", "scst", "--reward-sigma", 15)
+    assert "reward: CIDEr-D|sigma:15|df:train|bleu4:0|end-token:yes" in caplog.text
+    assert "--finetune-from-model" in caplog.text and "lowest cross-entropy" in caplog.text
+
+
+def test_no_flag_of_ours_is_one_that_fairseq_would_silently_keep_for_itself():
+    theirs = {
+        *vars(options.get_training_parser().parse_args([])),
+        *vars(options.get_generation_parser().parse_args([])),
+    }
+    models = [MODEL_DATACLASS_REGISTRY[name] for name in ("meshed_transformer", "gru_captioner", "convcap")]
+    ours = {field.name for config in (OffPolicyConfig, CaptioningConfig, *models) for field in fields(config)}
+    assert not ours & theirs
+
+
+def test_under_autocast_the_roll_out_leaves_every_weight_its_gradient(animals, off_policy):
+    for flags in (["--criterion", "scst"], off_policy):
+        run = build(animals, *flags, "--rl-weight", 1)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss, _, _ = update(run)
+        loss.backward()
+        models = [run.model]
+        if run.task.behaviour:
+            models.append(run.task.behaviour.model)
+        assert all(weights.grad is not None for model in models for weights in model.parameters())

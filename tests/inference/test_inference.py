@@ -1,0 +1,130 @@
+"""`osct caption`, `CaptionModel` and `osct export`."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from helpers import PLUGIN, assert_one_message, build, osct, save_checkpoint, train
+from osct_plugin import CaptionModel, UserError
+from osct_plugin.data.features import FeatureFile
+from osct_plugin.data.folder import DataFolder
+from osct_plugin.sources.hypotheses import HypothesisFile
+from osct_plugin.text.ptb import scored_words
+from programs import command
+
+
+@pytest.fixture(scope="module")
+def alone(demo_run, tmp_path_factory):
+    """An exported checkpoint in an empty folder, with the test photos and what fairseq-generate wrote."""
+    model = tmp_path_factory.mktemp("alone") / "model.pt"
+    osct("export", demo_run / "rl/checkpoint_best.pt", "--out", model)
+    images = {image.id: image for image in DataFolder(demo_run / "data").examples("test")}
+    generated = HypothesisFile(demo_run / "rl/generate-test.txt").captions(images)
+    return SimpleNamespace(
+        model=model, photos=[images[key].file for key in images], texts=[generated[key] for key in images]
+    )
+
+
+def caption(capsys, *arguments):
+    capsys.readouterr()
+    osct("caption", *arguments, "--json")
+    return json.loads(capsys.readouterr().out)
+
+
+def test_a_checkpoint_alone_gives_fairseq_generates_words_with_its_prior(demo_run, alone, capsys):
+    for model in (alone.model, demo_run / "rl/checkpoint_best.pt"):
+        found = caption(capsys, model, *alone.photos[::-1], "--beam", 2)[::-1]
+        assert [record["image"] for record in found] == alone.photos
+        assert [scored_words(record["caption"]) for record in found] == [*map(scored_words, alone.texts)]
+    assert len({*alone.texts}) > 1
+    assert all(record["caption"][0].isupper() and " ." not in record["caption"] for record in found)
+    free = caption(capsys, alone.model, *alone.photos, "--beam", 2, "--prior", "none", "--repetition", "none")
+    assert free != found
+
+
+def test_from_python_with_paths_photos_and_features(demo_run, alone):
+    model, first = CaptionModel(alone.model), DataFolder(demo_run / "data").examples("test")[0]
+    features = FeatureFile(demo_run / "data/features.h5")[first.id]
+    texts = model.caption([first.file, features, Image.open(first.file)], beam=2)
+    assert [*map(scored_words, texts)] == [scored_words(alone.texts[0])] * 3
+    (ranked,) = model.nbest([first.file], 3)
+    assert len({one.text for one in ranked}) == 3 and ranked[0].score > ranked[1].score > ranked[2].score
+    with pytest.raises(UserError, match=r"lost\.jpg"):
+        model.caption(["lost.jpg"])
+    with pytest.raises(UserError, match="expected features of width 201, but found 5"):
+        model.caption([np.ones((2, 5))])
+
+
+def test_blocking_and_other_priors(demo_run, alone, capsys):
+    (found,) = caption(capsys, alone.model, alone.photos[0], "--no-repeat-ngram-size", 1, "--nbest", 2)
+    for words in (scored_words(one["caption"]) for one in found["nbest"]):
+        assert 0 < len(words) == len({*words})
+    with pytest.raises(UserError, match="does not carry this n-gram prior"):
+        CaptionModel(alone.model, prior_order=2)
+    assert CaptionModel(alone.model, prior_order=2, prior_path=demo_run / "data").caption(alone.photos[:1])[0]
+
+
+def test_one_unreadable_photo_is_named_and_loses_no_other(alone, tmp_path):
+    for name in ("a.png", "c $(x) <b>.PNG", "._a.png"):
+        shutil.copy(alone.photos[0], tmp_path / name)
+    (tmp_path / "b.png").write_bytes((tmp_path / "a.png").read_bytes()[:99])
+    (tmp_path / "notes.txt").write_text("Not a photo")
+    result = command("osct", "caption", alone.model, ".", cwd=tmp_path, check=False)
+    assert_one_message(result, "1 input(s) got no caption")
+    assert [line.split("\t")[0] for line in result.stdout.splitlines()] == ["a.png", "c $(x) <b>.PNG"]
+    assert "Cannot read the image b.png" in result.stderr
+
+
+def test_a_model_of_imported_features_says_why_and_takes_features(alone, tmp_path, capsys):
+    (tmp_path / "c.csv").write_text("id,caption\n" + "".join(f"{n},A cat and a dog\n" for n in range(9)))
+    (folder := tmp_path / "features").mkdir()
+    for n in range(9):
+        np.save(folder / f"{n}.npy", np.eye(6)[: n % 5 + 1])
+    osct("prepare", tmp_path / "c.csv", "--features", folder, "--out", tmp_path / "data")
+    model = save_checkpoint(build(tmp_path / "data"), tmp_path / "model.pt")
+    with pytest.raises(UserError, match=r"cannot caption photos: it was trained on imported features.*\.npy"):
+        osct("caption", model, alone.photos[0])
+    found = caption(capsys, model, folder)
+    assert [record["image"] for record in found] == [str(folder / f"{n}.npy") for n in range(9)]
+    # An image with one region gets the same words alone as beside larger ones.
+    assert caption(capsys, model, folder / "0.npy") == found[:1] and found[0]["caption"]
+
+
+def test_an_autoencoder_and_a_file_that_is_no_checkpoint_are_refused(animals, alone, tmp_path):
+    with pytest.raises(UserError, match="auto-encoder"):
+        CaptionModel(save_checkpoint(build(animals, arch="gru_autoencoder_tiny"), tmp_path / "b.pt"))
+    with pytest.raises(UserError, match="is no checkpoint"):
+        CaptionModel(alone.photos[0])
+
+
+def test_an_export_is_small_names_no_folder_and_still_serves_fairseq(demo_run, alone, tmp_path):
+    source = demo_run / "rl/checkpoint_best.pt"
+    assert alone.model.stat().st_size < source.stat().st_size / 3
+    assert (
+        str(demo_run).encode() in source.read_bytes()
+        and str(demo_run).encode() not in alone.model.read_bytes()
+    )
+    assert "tracking_policy" not in torch.load(alone.model)["task_state"]
+    command(
+        "fairseq-generate",
+        demo_run / "data",
+        *PLUGIN,
+        "--path",
+        alone.model,
+        "--beam",
+        2,
+        "--results-path",
+        tmp_path,
+    )
+    images = {image.id: image for image in DataFolder(demo_run / "data").examples("test")}
+    generated = HypothesisFile(tmp_path / "generate-test.txt").captions(images)
+    assert [generated[key] for key in images] == alone.texts
+    result = train(demo_run / "data", tmp_path, "--finetune-from-model", alone.model, "--max-update", 1)
+    assert f"Loaded checkpoint {alone.model}" in result.stdout
+    with pytest.raises(UserError, match="needed to resume"):
+        osct("export", source, "--out", source)

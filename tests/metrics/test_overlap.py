@@ -1,0 +1,107 @@
+"""The reported metrics against pycocoevalcap, and the bootstrap against a brute-force one."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pycocoevalcap.bleu.bleu import Bleu
+from pycocoevalcap.cider.cider import Cider
+from pycocoevalcap.rouge.rouge import Rouge
+
+from osct_plugin.metrics.names import BLEU
+from osct_plugin.metrics.scores import Scorer
+from osct_plugin.sources.example import Example, References
+from osct_plugin.web.tally import tally
+
+METRICS = [*BLEU, "ROUGE-L", "CIDEr"]
+WORDS = ["cat", "dog", "red", "sits"]
+
+
+def texts(least):
+    return st.lists(st.sampled_from(WORDS), min_size=least, max_size=9).map(" ".join)
+
+
+def scorer(references):
+    images = {str(row): Example(str(row), own) for row, own in enumerate(references)}
+    return Scorer(References(images, []), METRICS)
+
+
+def by_id(captions):
+    return {str(row): text for row, text in enumerate(captions)}
+
+
+def theirs(captions, references):
+    """Each metric's corpus score and its scores by image, times 100."""
+    pair = dict(enumerate(references)), {row: [text] for row, text in enumerate(captions)}
+    found = [
+        *zip(*Bleu().compute_score(*pair, verbose=0), strict=True),
+        Rouge().compute_score(*pair),
+        Cider().compute_score(*pair),
+    ]
+    return {
+        name: (100 * whole, 100 * np.array(each)) for name, (whole, each) in zip(METRICS, found, strict=True)
+    }
+
+
+@given(st.lists(st.tuples(texts(0), st.lists(texts(1), min_size=1, max_size=3)), min_size=2, max_size=5))
+def test_corpus_and_per_image_scores_equal_pycocoevalcaps(images):
+    captions, references = zip(*images, strict=True)
+    ours = scorer(references).score(by_id(captions)).statistics
+    for name, (whole, each) in theirs(captions, references).items():
+        assert [ours[name].score, *ours[name].by_image] == pytest.approx([whole, *each], abs=1e-9)
+
+
+@pytest.fixture(scope="module")
+def corpus():
+    generator = np.random.default_rng(0)
+    drawn = [
+        [" ".join(generator.choice(WORDS, generator.integers(4, 9))) for _ in range(4)] for _ in range(15)
+    ]
+    return [row[2:] for row in drawn], {"a": [row[0] for row in drawn], "b": [row[1] for row in drawn]}
+
+
+def test_the_bootstrap_equals_scoring_each_resample_afresh(corpus):
+    references, systems = corpus
+    results = scorer(references).score_all({name: by_id(own) for name, own in systems.items()}, 99, seed=3)
+    whole = {name: theirs(own, references) for name, own in systems.items()}
+    generator, drawn = np.random.default_rng(3), []
+    for _ in range(99):
+        rows, scores = generator.integers(15, size=15), {}
+        for name, own in systems.items():
+            again = theirs([own[row] for row in rows], [references[row] for row in rows])
+            # CIDEr keeps the document frequencies of the whole set.
+            scores[name] = {metric: again[metric][0] for metric in METRICS} | {
+                "CIDEr": whole[name]["CIDEr"][1][rows].mean()
+            }
+        drawn.append(scores)
+    for metric in METRICS:
+        a, b = (np.array([scores[name][metric] for scores in drawn]) for name in "ab")
+        gap, found = whole["b"][metric][0] - whole["a"][metric][0], results["b"].scores
+        assert found["intervals"][metric] == pytest.approx(np.percentile(b, [2.5, 97.5]))
+        assert found["against"][metric]["interval"] == pytest.approx(np.percentile(b - a, [2.5, 97.5]))
+        assert found["against"][metric]["p"] == (1 + sum(abs(b - a - gap) >= abs(gap))) / 100
+
+
+def test_a_system_does_not_differ_from_itself_and_does_from_a_perfect_one(corpus):
+    references, systems = corpus
+    captions = {"a": systems["a"], "again": systems["a"], "perfect": [own[0] for own in references]}
+    results = scorer(references).score_all({name: by_id(own) for name, own in captions.items()})
+    for metric in METRICS:
+        assert results["again"].scores["against"][metric] == {"difference": 0, "interval": [0, 0], "p": 1}
+        assert results["perfect"].scores["against"][metric]["p"] < 0.01
+
+
+def test_systems_on_different_images_are_not_compared(corpus, caplog):
+    references, systems = corpus
+    results = scorer(references).score_all({"a": by_id(systems["a"]), "b": by_id(systems["b"][:9])})
+    assert "against" not in results["b"].scores and "cover different images" in caplog.text
+    alone = scorer(references).score_all({name: by_id(own[:1]) for name, own in systems.items()})
+    assert "against" not in alone["b"].scores
+
+
+def test_raters_who_agree_on_an_image_do_not_narrow_the_interval():
+    votes = [(str(image), 1 if image < 60 else -1) for image in range(100)]
+    once, tenfold = tally(votes), tally(votes * 10)
+    assert (once["win"][:2], tenfold["win less loss"][:2]) == ((60, 60), (200, 20))
+    # The binomial interval for 60 of 100 is 60 ± 9.6.
+    assert once["win"][2] == tenfold["win"][2] == pytest.approx([50.4, 69.6], abs=1)

@@ -1,0 +1,279 @@
+"""Each prior in sampling, validation and search, judged on the texts that come out."""
+
+import logging
+import shutil
+from collections import Counter
+
+import kenlm
+import pytest
+import torch
+from fairseq import checkpoint_utils
+
+from helpers import (
+    PLUGIN,
+    TARGETS,
+    batch,
+    build,
+    generate,
+    logged,
+    policy_of,
+    save_checkpoint,
+    train,
+    write_data,
+)
+from osct_plugin.data.folder import DataFolder
+from osct_plugin.errors import UserError
+from osct_plugin.rl.rollout import roll_out
+from osct_plugin.text.ptb import model_tokens
+from programs import command
+
+PAD, END = 1, 2
+PRIORS = ["ngram", "kenlm", "neural"]
+
+
+@pytest.fixture(scope="module")
+def prior_flags(arpa, neural_lm):
+    return {
+        "ngram": ["--prior", "ngram", "--prior-order", 3, "--prior-min-count", 2],
+        "kenlm": ["--prior", "kenlm", "--prior-path", arpa, "--prior-threshold", 0.02],
+        "neural": [
+            "--prior",
+            "neural",
+            "--prior-path",
+            neural_lm,
+            "--prior-threshold",
+            0.01,
+            "--prior-threshold-cap",
+            0.05,
+        ],
+    }
+
+
+@pytest.fixture(scope="module")
+def violations(animals, arpa, neural_lm):
+    """For each prior, count a text's words that it does not allow, by means that share no code with it."""
+    training = [
+        model_tokens(text) for image in DataFolder(animals).examples("train") for text in image.references
+    ]
+    padded = [["<s>", "<s>", *text, "</s>"] for text in training]
+    trigrams = Counter(tuple(text[i : i + 3]) for text in padded for i in range(len(text) - 2))
+    kneser_ney = kenlm.Model(str(arpa))
+    (lstm,), _, task = checkpoint_utils.load_model_ensemble_and_task([str(neural_lm)])
+
+    def ngram(words):
+        text = ["<s>", "<s>", *words]
+        return sum(trigrams[tuple(text[i : i + 3])] < 2 for i in range(len(words)))
+
+    def by_kenlm(words):
+        return sum(10**score <= 0.02 for score, _, _ in kneser_ney.full_scores(" ".join(words), eos=False))
+
+    def neural(words):
+        tokens = [task.dictionary.index(word) for word in words]
+        chances = lstm.eval()(torch.tensor([[END, *tokens[:-1]]]))[0][0].softmax(dim=1)
+        threshold, count = 0.01, 0
+        for word, token, chance in zip(words, tokens, chances, strict=True):
+            count += bool(chance[token] < 0.999 * min(threshold, 0.05, chance.max()))
+            threshold = 0.01 if word == "." else 2 * threshold
+        return count
+
+    return {"ngram": ngram, "kenlm": by_kenlm, "neural": neural}
+
+
+def spelt(run, tokens):
+    return [
+        run.task.target_dictionary[token] for token in tokens.tolist()[: run.task.max_length] if token != PAD
+    ]
+
+
+@pytest.mark.parametrize("prior", PRIORS)
+def test_no_word_outside_the_prior_is_produced(animals, prior_flags, violations, prior):
+    def outputs(run):
+        sample = batch(run, range(8))
+        yield run.criterion.draw(policy_of(run.model.eval(), sample, 0.5), None).flatten(0, 1)
+        for options in (
+            {"beam": 1},
+            {"beam": 5},
+            {"beam": 40},
+            {"beam": 4, "sampling": True, "sampling_topp": 0.9},
+        ):
+            yield [found["tokens"] for image in generate(run, sample, **options) for found in image]
+
+    flags = ["--criterion", "scst", "--baseline", "target_greedy", "--samples", 20]
+    free, constrained = build(animals, *flags), build(animals, *flags, *prior_flags[prior])
+    for run in (free, constrained):
+        for texts in outputs(run):
+            assert len(texts) >= 8
+            assert any(violations[prior](spelt(run, text)) for text in texts) == (run is free)
+
+
+@pytest.mark.parametrize("prior", PRIORS)
+def test_rescoring_sees_the_mask_of_each_step(animals, prior_flags, prior):
+    run = build(animals, "--criterion", "scst", *prior_flags[prior], "--repetition", "penalty")
+    constraint = run.task.constraints.sampling
+    texts = roll_out(policy_of(run.model, batch(run, [0])), 9, False, constraint)[0]
+    along = constraint.allowed_in_texts(texts, None).bias.unflatten(0, texts.shape)
+    prefixes, memory = torch.nn.functional.pad(texts, (1, 0), value=END), {}
+    for position in range(texts.size(1)):
+        live = (texts[:, position] != PAD).nonzero().squeeze(1).flip(0)
+        assert torch.equal(
+            constraint.allowed(prefixes[live, : position + 1], memory).bias, along[live, position]
+        )
+
+
+def test_every_word_outside_the_prior_is_a_counted_fallback(animals, violations, caplog):
+    run = build(animals, "--prior", "ngram", "--prior-order", 2, "--prior-min-count", 1)
+    training = [
+        model_tokens(text) for image in DataFolder(animals).examples("train") for text in image.references
+    ]
+    pairs = {pair for text in training for pair in zip(["<s>", *text], [*text, "</s>"], strict=True)}
+    with caplog.at_level(logging.INFO):
+        found = generate(run, batch(run, range(30)), beam=1, sampling=True, no_repeat_ngram_size=1)
+    texts = [spelt(run, image[0]["tokens"]) for image in found]
+    assert all(len(set(text)) == len(text) for text in texts)
+    # A fallback is where each word that may follow has been used.
+    stuck = outside = 0
+    for text in texts:
+        for position, (last, word) in enumerate(zip(["<s>", *text], text, strict=False)):
+            stuck += {second for first, second in pairs if first == last} <= set(text[:position])
+            outside += (last, word) not in pairs
+    assert 0 < outside == stuck and f"backed off, {stuck} fallbacks" in caplog.text
+
+
+def test_a_beam_wider_than_the_prior_gives_just_its_texts(animals, tmp_path):
+    (tmp_path / "texts.txt").write_text("A red cat sits on the mat.\r\n\r\nA dog\r\n", "utf-16")
+    run = build(animals, "--prior", "ngram", "--prior-path", tmp_path / "texts.txt", "--prior-min-count", 1)
+    for image in generate(run, batch(run, range(5)), beam=5):
+        assert {" ".join(spelt(run, found["tokens"])) for found in image} == {
+            "a red cat sits on the mat . </s>",
+            "a dog . </s>",
+        }
+        assert len(image) == 2 and sum(found["positional_scores"].sum().exp() for found in image) <= 1
+
+
+def test_the_baseline_and_the_samples_have_their_own_constraints(animals, violations, prior_flags):
+    flags = ["--criterion", "ngram_scst", "--baseline", "target_greedy", *prior_flags["ngram"]]
+    run = build(animals, *flags, "--prior-in", "sampling", "--prior-gradient", "unmasked")
+    *samples, greedy = run.criterion.draw(policy_of(run.model.eval(), batch(run, [0]), 0.5), None)[0]
+    assert violations["ngram"](spelt(run, greedy)) and not any(
+        violations["ngram"](spelt(run, s)) for s in samples
+    )
+    assert run.task.state_dict()["prior"] is None
+
+
+def test_both_policies_are_under_the_same_mask(animals, tmp_path):
+    on = build(animals, "--criterion", "ngram_scst")
+    behaviour = save_checkpoint(on, tmp_path / "b.pt")
+    off = build(animals, "--criterion", "offpolicy_scst", "--behaviour-path", behaviour, "--prior", "ngram")
+    _, _, log = off.criterion(off.model, batch(off, range(4)))
+    assert (log["kl"], log["weight"], log["constrained"]) == (0, log["tokens"], log["tokens"])
+    assert log["entropy"] / log["tokens"] < 1.5 and log["allowed_words"] / log["tokens"] < 5
+
+
+@pytest.mark.parametrize("prior", PRIORS)
+def test_a_checkpoint_carries_its_prior(animals, gru, prior_flags, violations, tmp_path, prior):
+    flags = [shutil.copy(flag, tmp_path) if hasattr(flag, "name") else flag for flag in prior_flags[prior]]
+    # With random weights, only the prior can keep the texts in line.
+    flags += ["--criterion", "offpolicy_scst", "--behaviour-path", gru.checkpoint, "--repetition", "ban"]
+    result = train(animals, tmp_path / "rl", *flags, "--lr", "1e-9", "--max-update", 10)
+    assert 1 <= logged(result, "train_inner")[0]["allowed_words"] < 10
+    assert 1 <= logged(result, "valid")[0]["valid_allowed_words"] < 10
+    assert "applies to sampling, baseline, evaluation" in result.stdout
+    for file in tmp_path.glob("*.*"):
+        file.unlink()
+
+    def generated(*flags):
+        output = command(
+            "fairseq-generate", animals, *PLUGIN, "--path", tmp_path / "rl/checkpoint_last.pt", *flags
+        )
+        texts = [line.split("\t")[2].split() for line in output.stdout.splitlines() if line.startswith("H-")]
+        assert len(texts) == 25
+        return sum(map(violations[prior], texts))
+
+    assert generated() == 0
+    if prior == "ngram":
+        assert generated("--prior", "none") > 0
+
+
+def test_a_flag_overrides_only_its_own_setting(animals, tmp_path):
+    first = build(animals, "--prior", "ngram", "--prior-order", 3, "--repetition", "ban")
+    start = save_checkpoint(first, tmp_path / "first.pt")
+    carried = build(animals, "--finetune-from-model", start, "--prior-min-count", 40).task.state_dict()[
+        "prior"
+    ]
+    assert {"prior_order": 3, "prior_min_count": 40, "repetition": "ban"}.items() <= carried[
+        "settings"
+    ].items()
+    assert len(carried["content"]["words"]) < len(first.task.state_dict()["prior"]["content"]["words"])
+
+
+def test_a_transformer_from_fairseqs_own_task_is_a_prior_too(animals, tmp_path):
+    shutil.copy(animals / "dict.txt", tmp_path)
+    for split in ("train", "valid"):
+        (tmp_path / split).write_text("a cat .\n" * 40)
+    flags = "--task language_modeling --dataset-impl raw --sample-break-mode eos --arch transformer_lm"
+    flags += " --decoder-layers 1 --decoder-embed-dim 16 --decoder-input-dim 16 --decoder-output-dim 16"
+    flags += " --optimizer adam --lr 0.02 --batch-size 1 --max-epoch 1 --num-workers 0"
+    command("fairseq-train", tmp_path, *flags.split(), "--save-dir", tmp_path)
+    flags = [
+        "--prior-path",
+        tmp_path / "checkpoint_last.pt",
+        "--prior-threshold",
+        0.3,
+        "--prior-threshold-cap",
+        1,
+    ]
+    run = build(animals, "--prior", "neural", *flags)
+    texts = {
+        " ".join(spelt(run, found["tokens"]))
+        for image in generate(run, batch(run, [0, 1]))
+        for found in image
+    }
+    assert texts == {"a cat . </s>"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--prior kenlm", "needs --prior-path"),
+        ("--prior neural", "needs --prior-path"),
+        ("--prior kenlm --prior-path lm.arp", "no language model lm.arp"),
+        ("--prior ngram --prior-path text.tx", "Cannot read text.tx"),
+        ("--prior ngram --prior-order 1", "starts from 2"),
+        ("--prior ngram --prior-min-count 9999", "Lower --prior-min-count"),
+        ("--prior kenlm --prior-threshold -3", "is a probability"),
+        ("--prior ngram --prior-in samples", "one or more of sampling"),
+        ("--perplexity-lm lm.arp", "no language model lm.arp"),
+    ],
+)
+def test_mistakes_are_caught_at_start_up(animals, flags, message):
+    with pytest.raises(UserError, match=message):
+        build(animals, *flags.split())
+
+
+def test_a_neural_prior_must_be_a_language_model_of_this_vocabulary(animals, gru, neural_lm, tmp_path):
+    with pytest.raises(UserError, match="is no language model"):
+        build(animals, "--prior", "neural", "--prior-path", gru.checkpoint)
+    other = write_data(tmp_path, {"train": [["An emu."]]}, {"train": [torch.ones(1, 8).numpy()]})
+    with pytest.raises(UserError, match="another vocabulary"):
+        build(other, "--prior", "neural", "--prior-path", neural_lm)
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_each_target_trains_under_every_criterion_and_generates(animals, gru, tmp_path, arch):
+    start = []
+    for criterion in (
+        ["cross_entropy"],
+        ["scst"],
+        ["offpolicy_scst", "--behaviour-path", gru.checkpoint],
+        ["ngram_scst"],
+    ):
+        flags = [*start, "--criterion", *criterion, "--lr", "1e-2", "--max-update", 10 if start else 150]
+        result = train(animals, tmp_path / criterion[0], *flags, arch=f"{arch}_tiny")
+        assert logged(result, "valid")[-1]["valid_cider"] > 40
+        start = start or ["--finetune-from-model", tmp_path / "cross_entropy/checkpoint_last.pt"]
+    output = command(
+        "fairseq-generate", animals, *PLUGIN, "--path", tmp_path / "ngram_scst/checkpoint_last.pt"
+    )
+    assert (
+        output.stdout.count("\nH-") == 25 and "--prior ngram --prior-order 4" in output.stdout + output.stderr
+    )

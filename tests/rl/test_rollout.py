@@ -1,0 +1,88 @@
+import pytest
+import torch
+
+from helpers import ARCHITECTURES, OffTheCpu, batch, build, log_policy
+from osct_plugin.priors.base import BANNED_LOGIT
+from osct_plugin.rl.policy import Policy
+from osct_plugin.rl.rollout import Sampler, draw_words, roll_out
+
+PAD, END = 1, 2
+
+
+@pytest.fixture(params=ARCHITECTURES)
+def run(request, animals):
+    run = build(animals, arch=f"{request.param}_tiny")
+    run.model.eval().requires_grad_(False)
+    run.context = run.model.context(batch(run, [0, 5, 9])["net_input"])
+    return run
+
+
+def rescored(run, tokens, temperature=1):
+    return log_policy(run.model, tokens, run.context, temperature)
+
+
+def test_texts_hold_only_words_and_are_padded_after_their_first_end(run):
+    tokens = roll_out(Policy(run.model.decoder, run.context, 1), 50, greedy=True)
+    assert tokens.shape == (3, 51, 12)
+    texts = tokens.flatten(0, 1).tolist()
+    for text in texts:
+        length = text.index(END) if END in text else len(text)
+        assert min(text[:length], default=4) >= 4
+        assert set(text[length + 1 :]) <= {PAD}
+    assert {END in text for text in texts} == {True, False}
+
+
+def test_the_greedy_text_takes_the_likeliest_words_even_beside_samples(run):
+    greedy = roll_out(Policy(run.model.decoder, run.context, 1), 4, greedy=True)[:, 4:]
+    log_probs = rescored(run, greedy)
+    log_probs[:, :, 0, END] = -torch.inf
+    assert torch.equal(log_probs.argmax(dim=3)[greedy != PAD], greedy[greedy != PAD])
+
+
+@pytest.mark.parametrize("temperature", [1, 0.5])
+def test_samples_follow_the_policy(run, temperature):
+    run.model.decoder.max_length = 1
+    run.model.decoder.output.weight.mul_(3)
+    tokens = Sampler()(Policy(run.model.decoder, run.context, temperature), 20_000, greedy=False)
+    expected = rescored(run, tokens[:, :1], temperature)[:, 0, 0].exp()
+    shares = torch.nn.functional.one_hot(tokens[..., 0], expected.size(1)).float().mean(dim=1)
+    torch.testing.assert_close(shares, expected, atol=0.012, rtol=0)
+
+
+def test_off_the_cpu_no_step_depends_on_a_value(run):
+    """What a CUDA graph needs. Tensors on the meta device have no values, so reading one would raise."""
+    decoder = run.model.decoder.to("meta")
+    context = {name: part.to("meta") for name, part in run.context.items()}
+    assert roll_out(Policy(decoder, context, 1), 5, greedy=True).shape == (3, 6, 12)
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, OffTheCpu])
+def test_draws_follow_the_softmax_over_several_blocks_of_words(kind):
+    chances = torch.zeros(150)
+    chances[[0, 63, 64, 100, 149]] = torch.tensor([0.1, 0.3, 0.05, 0.15, 0.4])
+    shares = draw_words(chances.log().expand(20_000, -1).as_subclass(kind)).bincount() / 20_000
+    assert shares.tolist() == pytest.approx(chances.tolist(), abs=0.012)
+    assert not shares[chances == 0].any()
+
+
+@pytest.mark.parametrize("point", [0.0, 1 - 2**-24])
+def test_a_banned_word_is_not_drawn_at_either_end_of_the_range(monkeypatch, point):
+    monkeypatch.setattr(torch, "rand", lambda *shape: torch.full(shape, point))
+    logits = torch.nn.functional.pad(torch.randn(500, 50), (99, 99), value=BANNED_LOGIT)
+    assert set(draw_words(logits).tolist()) <= set(range(99, 149))
+
+
+def test_the_half_precision_copy_follows_the_weights(run):
+    sampler = Sampler()
+    for _ in range(2):
+        run.model.decoder.output.weight.normal_()
+        with torch.autocast("cpu", torch.bfloat16):
+            greedy = sampler(Policy(run.model.decoder, run.context, 1), 0, greedy=True)
+        assert_nearly_greedy(run, greedy)
+
+
+def assert_nearly_greedy(run, tokens):
+    log_probs = rescored(run, tokens)
+    log_probs[:, :, 0, END] = -torch.inf
+    shortfall = log_probs.amax(dim=3) - log_probs.gather(3, tokens.unsqueeze(3)).squeeze(3)
+    assert shortfall[tokens != PAD].max() < 0.3

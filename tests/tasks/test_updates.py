@@ -1,0 +1,135 @@
+"""The tuned update against the eager one. Without a GPU, a stand-in graph computes each replay afresh."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from fairseq import optim
+from fairseq.optim.adam import FairseqAdamConfig
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from helpers import TARGETS, batch, build, save_checkpoint
+from osct_plugin.compat.speed import fuse_optimiser
+from osct_plugin.rl import graphs
+from osct_plugin.tasks import updates
+
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
+]
+
+
+def adam(model):
+    cfg = FairseqAdamConfig(adam_betas="(0.9, 0.98)", adam_eps=1e-3, weight_decay=0.1, lr=[0.01], tpu=False)
+    return optim.adam.FairseqAdam(cfg, list(model.parameters()))
+
+
+def test_the_fused_optimiser_equals_fairseqs_and_shares_its_state():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(5, 3)
+    models = [model, copy.deepcopy(model)]
+    plain, fused = optimisers = [*map(adam, models)]
+    fuse_optimiser(fused)
+    for step in range(6):
+        inputs, norms = 3 * torch.randn(4, 5) / 4**step, []
+        for model, optimiser in zip(models, optimisers, strict=True):
+            optimiser.zero_grad()
+            optimiser.backward(model(inputs).square().sum())
+            optimiser.multiply_grads(0.1)
+            norms.append(optimiser.clip_grad_norm(1.0))
+            optimiser.step()
+        torch.testing.assert_close(*norms)
+        if step == 2:
+            fused.load_state_dict(copy.deepcopy(plain.state_dict()))
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+    torch.testing.assert_close(plain.state_dict()["state"], fused.state_dict()["state"])
+
+
+@pytest.fixture
+def captures(monkeypatch, device):
+    """The graphs that were made."""
+    made, capture = [], graphs.capture
+
+    def stand_in(run):
+        with torch.random.fork_rng([]):
+            outputs = run()
+
+        def replay():
+            for old, new in zip(tree_leaves(outputs), tree_leaves(run()), strict=True):
+                assert old.copy_(new) is old if torch.is_tensor(old) else old == new
+
+        return SimpleNamespace(replay=replay), outputs
+
+    monkeypatch.setattr(updates, "can_capture", lambda _: True)
+    monkeypatch.setattr(
+        graphs, "capture", lambda run: made.append(1) or (stand_in if device == "cpu" else capture)(run)
+    )
+    return made
+
+
+def gradients_after(run, batches, device):
+    optimiser, logs = adam(run.model.to(device)), []
+    run.task.behaviour.model.to(device)
+    for seed, rows in enumerate(batches):
+        torch.manual_seed(seed)
+        sample = tree_map_only(torch.Tensor, lambda part: part.to(device), batch(run, rows))
+        logs.append(
+            run.task.train_step(sample, run.model, run.criterion, optimiser, 0, ignore_grad=seed == 1)[2]
+        )
+    trained = [*run.model.parameters(), *run.task.behaviour.model.parameters()]
+    return [weights.grad for weights in trained], logs
+
+
+@pytest.fixture(scope="module")
+def flags(animals):
+    path = save_checkpoint(
+        build(animals, arch="gru_autoencoder_tiny"), animals.parent / "random_autoencoder.pt"
+    )
+    return [
+        "--criterion",
+        "offpolicy_scst",
+        "--behaviour-path",
+        path,
+        "--dropout",
+        0,
+        "--precision",
+        "float32",
+    ]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("arch", TARGETS)
+def test_one_graph_serves_changing_shapes_with_the_eager_gradients(animals, flags, captures, arch, device):
+    # Few references, more of them, few again, and then an epoch's short last batch.
+    batches = [[0, 3], [6, 0], [2, 5], [3, 0], [0, 6], [1]]
+    flags = [*flags, "--prior", "ngram", "--repetition", "ban", "--baseline", "target_greedy"]
+    eager, tuned = (build(animals, *flags, *mode, arch=f"{arch}_tiny") for mode in (["--eager"], []))
+    expected = gradients_after(eager, batches, device)
+    assert not captures
+    torch.testing.assert_close(gradients_after(tuned, batches, device), expected, atol=1e-3, rtol=1e-3)
+    assert 2 <= len(captures) <= 3
+
+
+def test_a_failed_capture_leaves_the_eager_update(animals, flags, monkeypatch, caplog):
+    def refuse(run):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    expected = gradients_after(build(animals, *flags, "--eager"), [[0], [1], [2]], "cpu")
+    monkeypatch.setattr(updates, "can_capture", lambda _: True)
+    monkeypatch.setattr(graphs, "capture", refuse)
+    torch.testing.assert_close(gradients_after(build(animals, *flags), [[0], [1], [2]], "cpu"), expected)
+    assert caplog.text.count("without a CUDA graph") == 1
+
+
+def test_bfloat16_gives_nearly_the_float32_gradient(animals):
+    found = []
+    for precision in ("float32", "bfloat16"):
+        run = build(animals, "--criterion", "scst", "--dropout", 0, "--precision", precision)
+        sample = batch(run, range(20))
+        run.criterion.draw = lambda *_, texts=sample["target"]: torch.stack(
+            [texts.roll(n, 0) for n in range(5)], dim=1
+        )
+        run.task.train_step(sample, run.model, run.criterion, adam(run.model), 0)
+        found.append(torch.cat([weights.grad.flatten() for weights in run.model.parameters()]))
+    assert 0 < (found[0] - found[1]).norm() < 0.1 * found[0].norm()
