@@ -33,6 +33,11 @@ def weights_held_still(example: Tensor) -> Iterator[None]:
         _PACKED_WEIGHTS.reset(before)
 
 
+def row_multiple() -> int:
+    """A CPU compiles a bfloat16 kernel for each size of matrix, so there it pays to round the sizes up."""
+    return 16 if torch.is_autocast_enabled("cpu") or _PACKED_WEIGHTS.get() is not None else 1
+
+
 def linear(vectors: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Equals `functional.linear`."""
     packed = _PACKED_WEIGHTS.get()

@@ -8,10 +8,23 @@ from typing import Any
 
 from osct_plugin.errors import UserError, require
 
-FILE, FORMAT = "history.jsonl", 1
+FILE, FORMAT = "history.jsonl", 2
 
 WINDOW = 10
 """Updates in each of RL's records."""
+_TAKEN = (
+    "reward",
+    "baseline",
+    "advantage",
+    "alike",
+    "entropy",
+    "kl",
+    "weight",
+    "length",
+    "cut",
+    "lr",
+    "clip",
+)
 
 Record = dict[str, Any]
 
@@ -19,7 +32,7 @@ Record = dict[str, Any]
 @dataclass(frozen=True)
 class History:
     run: Record
-    """Its architecture, criterion and DATA folder, which is relative to its own."""
+    """Its settings, as docs/formats.md lists them."""
     records: dict[str, list[Record]]
     """Of the kinds "train" and "valid", in order of updates."""
 
@@ -53,3 +66,8 @@ def read_history(path: Path) -> History:
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is not a history that osct wrote. Move it away.") from error
     return History(run, records)
+
+
+def logged_name(term: str) -> str:
+    """A reward term's name among RL's figures, which is its own unless one of them has that."""
+    return f"reward_{term}" if term in _TAKEN else term

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-from collections import Counter
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,6 +20,7 @@ from osct_plugin.rl.policy import Policy
 from osct_plugin.sources.example import SPLITS, Example
 from osct_plugin.sources.regions import FeatureSource, Regions
 from osct_plugin.text import ptb
+from osct_plugin.text.vocabulary import WordVocabulary
 from programs import command
 
 ROOT = Path(__file__).parent.parent
@@ -51,7 +51,7 @@ def write_data(path, references, features, max_length=12, words=None):
     regions = [array for split in SPLITS for array in features.get(split, [])]
     tokens = [token for image in references["train"] for text in image for token in ptb.model_tokens(text)]
     counts = {split: {"images": len(texts)} for split, texts in references.items()}
-    text = TextSummary(Counter(words or tokens), max_length, counts)
+    text = TextSummary(WordVocabulary(words or tokens), max_length, counts)
     write_folder(path, images, text, features_of(regions))
     return path
 

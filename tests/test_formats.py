@@ -1,6 +1,7 @@
 """Files of each stored format must open whole in every later release.
 
-`fixtures/format1` holds two tiny DATA folders and what osct and fairseq made of them. Never rewrite it.
+`fixtures/format1` holds two tiny DATA folders and what osct and fairseq made of them, and `format2` what has
+changed since. Never rewrite either.
 """
 
 import json
@@ -14,7 +15,9 @@ import torch
 from helpers import PLUGIN, ROOT, build, logged, train
 from osct_plugin import CaptionModel
 from osct_plugin.data.features import FeatureFile
+from osct_plugin.data.folder import DataFolder
 from osct_plugin.history import read_history
+from osct_plugin.pipeline.run_folder import RunFolder
 from osct_plugin.web.study import Study
 from programs import command
 
@@ -77,3 +80,28 @@ def test_format_1_study_keeps_its_votes_and_orders(tmp_path):
     for item, (*_, text_a, text_b, a_first, _, _) in enumerate(study.votes()):
         assert study.pair("test script", item).texts == ((text_a, text_b) if a_first else (text_b, text_a))
     assert study.systems == ["a", "b"] and study.photo(0)[:2] == b"\xff\xd8"
+
+
+FORMAT_2 = ROOT / "tests/fixtures/format2"
+
+
+def test_format_2_keeps_its_subwords_language_images_and_fields():
+    data = DataFolder(FORMAT_2 / "data")
+    first = data.examples("train")[0]
+    assert (len(first.images), first.fields["view.count"], data.vocabulary.segmenter.language) == (2, 2, "de")
+    assert data.vocabulary.decode(data.vocabulary.encode(first.references[0])) == first.references[0]
+    features = FeatureFile(FORMAT_2 / "data/features.h5")
+    texts = CaptionModel(FORMAT_2 / "model.pt").caption([features[one.id] for one in data.examples("test")])
+    assert texts == json.loads((FORMAT_2 / "captions.json").read_text())
+
+
+def test_format_2_history_and_run():
+    assert read_history(FORMAT_2 / "history.jsonl").run["metric"] == "reward_sum"
+    record = RunFolder(FORMAT_2).record()
+    assert record.settings["--language"] == "de" and record.plan.stages[0].name == "xe"
+
+
+def test_format_1_data_has_english_words_and_one_image_an_example():
+    data = DataFolder(FIXTURE / "data")
+    assert data.vocabulary.subwords is None and data.vocabulary.segmenter.is_english
+    assert all(len(example.images) <= 1 and not example.fields for example in data.examples("train"))

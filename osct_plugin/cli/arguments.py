@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import fields
 from typing import TypeVar
 
+from osct_plugin.metrics.functions import is_function
 from osct_plugin.metrics.names import ALL_METRICS, BLEU
 from osct_plugin.sources.captions.record import Columns
 
@@ -42,15 +43,25 @@ def metric_names(text: str) -> list[str]:
         "all": [*ALL_METRICS],
     }
     try:
-        return [*dict.fromkeys(name for wanted in text.lower().split(",") for name in known[wanted.strip()])]
+        groups = [
+            [one] if is_function(one) else known[one.lower()] for one in map(str.strip, text.split(","))
+        ]
+        return [*dict.fromkeys(name for group in groups for name in group)]
     except KeyError as error:
-        raise ArgumentTypeError(f"unknown metric {error}; choose among {', '.join(ALL_METRICS)}") from error
+        raise ArgumentTypeError(
+            f"unknown metric {error}; choose among {', '.join(ALL_METRICS)}, or FILE.py:FUNCTION"
+        ) from error
 
 
 def add_column_arguments(parser: _ActionsContainer) -> None:
     for name, holds in (("image", "ids or file names"), ("text", "captions"), ("split", "splits")):
         about = f"the column or JSON field with the {holds}, if its name is unusual"
         parser.add_argument(f"--{name}-column", metavar="NAME", help=about)
+
+
+def add_language_argument(parser: _ActionsContainer) -> None:
+    about = "such as de or zh: how text is split into the words that scores count"
+    parser.add_argument("--language", metavar="CODE", help=about)
 
 
 def columns_of(args: Namespace) -> Columns:

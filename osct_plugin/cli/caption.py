@@ -21,6 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="a checkpoint from fairseq-train or osct export")
     add("inputs", nargs="+", metavar="IMAGE_OR_DIR", help="photos, folders of them, or files of features")
+    add("--together", action="store_true", help="the images are one example, and get one text")
     add("--beam", type=positive, metavar="N", help="1 is greedy (default: 5, or --nbest if that is more)")
     add("--nbest", type=positive, default=1, metavar="N", help="print the N best texts")
     add("--no-repeat-ngram-size", type=positive, default=0, metavar="N", help="never repeat an N-gram")
@@ -43,6 +44,9 @@ def run(args: Namespace) -> None:
     model = CaptionModel(args.model, extractor=args.extractor, **asdict(options_from(args, PriorSettings)))
     faults: list[UserError] = []
     inputs = [found for given in args.inputs for found in _expand(given, model.takes_photos, faults)]
+    if args.together:
+        require(not faults, "The images get no caption together, for the reasons above.")
+        inputs = [("+".join(name for name, _ in inputs), [image for _, image in inputs])]
     beam = args.beam or max(5, args.nbest)
     found = model._search([image for _, image in inputs], args.nbest, beam, args.no_repeat_ngram_size)
     records: list[dict[str, Any]] = []

@@ -15,11 +15,12 @@ def run(args: Namespace) -> None:
     from osct_plugin.data.folder import DataFolder
     from osct_plugin.files import replacing
     from osct_plugin.priors.kneser_ney import arpa_lines
+    from osct_plugin.text.language_model import marks_of
 
     data = DataFolder(args.data)
     texts = [text for example in data.examples("train") for text in example.references]
+    vocabulary = data.vocabulary
+    lines = arpa_lines(map(vocabulary.tokenise, texts), args.order, marks_of(vocabulary))
     with replacing(args.out) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(
-            f"{line}\n" for line in arpa_lines(map(data.vocabulary().tokenise, texts), args.order)
-        )
+        file.writelines(f"{line}\n" for line in lines)
     print(f"Wrote {args.out}, from {len(texts):,} references")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from osct_plugin.cli.arguments import add_column_arguments, options_from, positive
+from osct_plugin.cli.arguments import add_column_arguments, add_language_argument, options_from, positive
 from osct_plugin.pipeline.prepare import MIN_COUNT, Prepared, PrepareOptions, prepare
 
 
@@ -30,8 +30,17 @@ def add_options(parser: ArgumentParser, planned: bool) -> None:
     captions = parser.add_argument_group("captions")
     add_column_arguments(captions)
     add = captions.add_argument
+    add("--group-column", metavar="NAME", help="such as a patient's id: its images are drawn into one split")
+    add_language_argument(captions)
+    about = (
+        f"words, subwords, or a checkpoint whose own to use (default: {'subwords' if planned else 'words'})"
+    )
+    add("--vocabulary", metavar="KIND", help=about)
     add("--no-restval", action="store_true", help="leave Karpathy's restval images out of training")
-    min_count, about = None if planned else MIN_COUNT, f"rarer words are unknown {default(MIN_COUNT)}"
+    min_count, about = (
+        None if planned else MIN_COUNT,
+        f"rarer words are unknown, or in pieces {default(MIN_COUNT)}",
+    )
     add("--min-count", type=positive, default=min_count, metavar="N", help=about)
     add("--max-length", type=positive, metavar="N", help="in tokens (default: fits 99.5%% of the references)")
     add("--join-captions", action="store_true", help="join an image's captions into one long reference")
@@ -80,7 +89,7 @@ def run(args: Namespace) -> None:
     ]
     regions = " to ".join(map(str, sorted({min(features.counts), max(features.counts)})))
     print(f"Wrote {args.out}\n{tabulate(rows, headers='keys', floatfmt='.1f')}")
-    print(f"Vocabulary: {len(text.vocabulary):,} words")
+    print(f"Vocabulary: {len(text.vocabulary.ids):,} {'subwords' if text.vocabulary.subwords else 'words'}")
     print(
         f"Features: {regions} regions of width {features.width}{', with boxes' * features.has_boxes}, "
         f"from {features.identity['name']}"

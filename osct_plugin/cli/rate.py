@@ -10,11 +10,10 @@ from pathlib import Path
 from tabulate import tabulate
 
 from osct_plugin.cli.arguments import add_column_arguments, columns_of, positive, whole
-from osct_plugin.data.references import read_references
+from osct_plugin.data.references import locate_photos, read_references
 from osct_plugin.errors import UserError, require
 from osct_plugin.files import write_csv
 from osct_plugin.sources.hypotheses import HypothesisFile, short_names
-from osct_plugin.sources.image_names import find_images
 
 _VOTE_COLUMNS = (
     "rater",
@@ -59,19 +58,14 @@ def run(args: Namespace) -> None:
 
 def _new(args: Namespace) -> None:
     """Draw the images, and store them with both systems' texts."""
-    from osct_plugin.data.folder import is_data_folder
     from osct_plugin.web.study import Study, create_study
 
     files, source = [*map(HypothesisFile, args.hypotheses)], args.references
-    images = read_references(source, args.split, files, columns_of(args)).images
+    references = read_references(source, args.split, files, columns_of(args))
     names = short_names(args.hypotheses)
-    systems = {name: file.captions(images) for name, file in zip(names, files, strict=True)}
-    if args.images or not is_data_folder(source):
-        root = args.images or (source if source.is_dir() else source.parent)
-        paths = find_images(root, [image.file or image.id for image in images.values()])
-        for image, path in zip(images.values(), paths, strict=True):
-            image.file = str(path) if path else None
-    create_study(args.study, images, systems, args.count, args.seed)
+    systems = {name: file.texts(references) for name, file in zip(names, files, strict=True)}
+    locate_photos(references, source, args.images)
+    create_study(args.study, references.images, systems, args.count, args.seed)
     print(f"Wrote {args.study}: {' against '.join(systems)}, on {len(Study(args.study)):,} images")
 
 

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
-from osct_plugin.cli.arguments import add_column_arguments, metric_names, options_from, positive, whole
+from osct_plugin.cli.arguments import (
+    add_column_arguments,
+    add_language_argument,
+    metric_names,
+    options_from,
+    positive,
+    whole,
+)
 from osct_plugin.metrics.names import ALL_METRICS, METRICS
 from osct_plugin.metrics.tables import score_table
 
@@ -22,7 +29,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--hypotheses", type=Path, nargs="+", required=True, metavar="H", help=about)
     add("--split", metavar="S", help="train, valid or test (default for DATA: the one generated, or test)")
     add_column_arguments(parser)
-    known = ", ".join(ALL_METRICS)
+    add_language_argument(parser)
+    known = ", ".join([*ALL_METRICS, "FILE.py:FUNCTION"])
     add("--metrics", type=metric_names, default=METRICS, metavar="M,M", help=f"all, or among {known}")
     add("--cider-corpus", type=Path, metavar="R", help="take CIDEr's document frequencies from these texts")
     add("--perplexity-lm", type=Path, metavar="FILE", help="a KenLM model, for the texts' perplexity")

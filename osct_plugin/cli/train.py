@@ -11,8 +11,8 @@ from tabulate import tabulate
 
 from osct_plugin.cli import prepare
 from osct_plugin.cli.arguments import above_zero, options_from
+from osct_plugin.metrics.tables import number, span
 from osct_plugin.progress import say, wrapped
-from osct_plugin.text.readable import readable
 
 if TYPE_CHECKING:
     from osct_plugin.pipeline.outcome import Outcome
@@ -27,6 +27,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--out", type=Path, metavar="RUN", help="the folder to write (default: runs/ and SOURCE's name)")
     about = "an architecture, such as convcap; _tiny, _small or _full after it fixes its size"
     add("--model", metavar="NAME", help=about)
+    add("--from", type=Path, dest="from_", metavar="CHECKPOINT", help="tune this model on the new data")
+    about = "terms joined by commas, each NAME or NAME=WEIGHT: cider, bleu4, rouge_l or FILE.py:FUNCTION"
+    add("--reward", metavar="SPEC", help=about)
     add("--minutes", type=above_zero, metavar="N", help="a budget for all that follows feature extraction")
     add("--effort", type=above_zero, default=1.0, metavar="X", help="plan X times the usual work")
     about = "paper is the exact RL of the off-policy paper, by Yan et al."
@@ -76,7 +79,7 @@ def _print_outcome(outcome: "Outcome") -> None:
     for key in list(images)[:EXAMPLES]:
         print(f"\n{_printable(key)}")
         for name in (warm_start, rl):
-            print(wrapped(f"  {name:<10} {_printable(readable(systems[name][key]))}", " " * 13))
+            print(wrapped(f"  {name:<10} {_printable(systems[name].printed(key))}", " " * 13))
 
     if section.findings:
         print()
@@ -88,17 +91,26 @@ def _print_outcome(outcome: "Outcome") -> None:
 
 
 def _score_table(outcome: "Outcome") -> str:
+    stages = outcome.report.stages
+    functions = stages[0].history.run.get("functions", []) if stages[0].history else []
+    others = functions or [
+        name for name in ("BLEU-4", "METEOR") if outcome.results["model"][name] is not None
+    ]
     rows = []
-    for stage in outcome.report.stages:
+    for stage in stages:
         scores = outcome.results[stage.name]
         interval = scores.get("intervals", {}).get("CIDEr")
-        name = f"{stage.name} (reconstructs)" if "autoencoder" in stage.arch else stage.name
-        spread = interval and "{:.1f} to {:.1f}".format(*interval)
-        rows.append(
-            [name, stage.best_validation, scores["CIDEr"], spread, scores["BLEU-4"], scores["METEOR"]]
+        row = [f"{stage.name} (reconstructs)" if "autoencoder" in stage.arch else stage.name]
+        row.append(number(stage.metric, stage.best_validation) if stage.metric == stages[0].metric else "-")
+        row += [number("CIDEr", scores["CIDEr"]), span("CIDEr", interval) if interval else "-"]
+        rows.append(row + [number(name, scores[name]) for name in others])
+    validation = "valid CIDEr" if stages[0].metric == "cider" else "valid reward"
+    header = ["stage", validation, "test CIDEr", "95% interval", *others]
+    return str(
+        tabulate(
+            rows, header, "plain", disable_numparse=True, colalign=["left", *["right"] * (len(header) - 1)]
         )
-    header = ["stage", "valid CIDEr", "test CIDEr", "95% interval", "BLEU-4", "METEOR"]
-    return str(tabulate(rows, header, "plain", floatfmt=".1f", missingval="-"))
+    )
 
 
 def _printable(text: str) -> str:

@@ -8,7 +8,6 @@ from fairseq.dataclass import ChoiceEnum, FairseqDataclass
 from osct_plugin.errors import require
 from osct_plugin.options import option
 from osct_plugin.rewards.ngrams import EVALUATION_SIGMA
-from osct_plugin.rewards.reward import RewardSettings
 from osct_plugin.rl.estimators import Weighting
 from osct_plugin.tasks.training_run import RlNeeds
 
@@ -59,9 +58,7 @@ def rl_needs(cfg: SelfCriticalConfig, max_length: int, default_prior: str) -> Rl
     _check_options(cfg)
     # Among long samples, a narrow penalty would rank by the luck of their length.
     sigma = cfg.reward_sigma or max(EVALUATION_SIGMA, max_length // 6)
-    return RlNeeds(
-        RewardSettings(sigma, not cfg.reward_without_end_token, cfg.reward_bleu_weight), default_prior
-    )
+    return RlNeeds(sigma, not cfg.reward_without_end_token, cfg.reward_bleu_weight, default_prior)
 
 
 def _check_options(cfg: SelfCriticalConfig) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,6 @@ from osct_plugin.criterions.config import SelfCriticalConfig, rl_needs
 from osct_plugin.errors import require
 from osct_plugin.models.base import Captioner, Tensors
 from osct_plugin.models.packing import Packing
-from osct_plugin.rewards.reward import Reward
 from osct_plugin.rl import diagnostics
 from osct_plugin.rl.estimators import Weighting, extreme_samples, leave_one_out_baseline, policy_gradient_loss
 from osct_plugin.rl.log_probs import log_probabilities
@@ -85,16 +85,16 @@ class SelfCritical(FairseqCriterion):
         self, target: Policy, behaviour: Policy | None, sample: dict[str, Any]
     ) -> tuple[Tensor, Tensor, Log]:
         """The RL update. Gives the target's loss summed over tokens, the tracking loss, and sums to log."""
-        cfg, scorer = self.cfg, self.task.dataset(sample["split"]).scorer
+        cfg = self.cfg
 
-        # Sample and reward. If the baseline is a greedy text, that comes after the samples.
-        texts = self.draw(target, behaviour)
-        scores = self.reward(texts, scorer, sample["references"])
+        # Sample and reward, unless a CUDA graph was handed both. A greedy baseline's text comes last.
+        texts = sample["texts"] if "texts" in sample else self.draw(target, behaviour)
+        scores, sums = (sample["scores"], {}) if "scores" in sample else self.score(texts, sample)
         tokens, rewards = texts[:, : cfg.samples], scores[:, : cfg.samples]
 
         # Advantage, for the samples that are worth learning from
         baseline = leave_one_out_baseline(rewards) if cfg.baseline == "leave_one_out" else scores[:, -1:]
-        sums = diagnostics.sample_sums(tokens, rewards, baseline, scorer.word_ids.ends_badly(tokens))
+        sums |= diagnostics.sample_sums(tokens, rewards, baseline)
         tokens, advantage = self.keep(tokens, rewards, baseline)
 
         # Rescore, in one teacher-forced pass for each policy
@@ -129,7 +129,18 @@ class SelfCritical(FairseqCriterion):
             [functional.pad(part, (0, length - part.size(2)), value=PAD) for part in texts], dim=1
         )
 
-    def reward(self, tokens: Tensor, scorer: Reward, references: Tensors) -> Tensor:
+    def score(self, texts: Tensor, sample: dict[str, Any]) -> tuple[Tensor, Log]:
+        """The rewards (images, texts), and the sums of their terms over the samples."""
+        parts: Tensors = {}
+        scorer = partial(self.task.dataset(sample["split"]).scorer, parts=parts)
+        scores = self.reward(texts, scorer, sample["references"])
+        return scores, diagnostics.term_sums(
+            {name: part[:, : self.cfg.samples] for name, part in parts.items()}
+        )
+
+    def reward(
+        self, tokens: Tensor, scorer: Callable[[Tensor, Tensors], Tensor], references: Tensors
+    ) -> Tensor:
         """The scores (images, samples) of tokens (images, samples, length). A subclass may add to them."""
         return scorer(tokens, references)
 

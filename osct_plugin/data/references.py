@@ -10,19 +10,26 @@ from osct_plugin.sources.captions.discovery import read_captions
 from osct_plugin.sources.captions.record import Columns
 from osct_plugin.sources.example import Example, References, split_named
 from osct_plugin.sources.hypotheses import HypothesisFile
+from osct_plugin.text.segmenters import choose_segmenter
 
 
 def read_references(
-    source: Path, split: str | None, systems: Sequence[HypothesisFile], columns: Columns | None = None
+    source: Path,
+    split: str | None,
+    systems: Sequence[HypothesisFile],
+    columns: Columns | None = None,
+    language: str | None = None,
 ) -> References:
     """Without `split`, a DATA folder gives the split that was generated, or test, and a file gives all."""
     split = split and split_named(split, "--split")
+    vocabulary = None
     if is_data_folder(source):
         for system in systems:
             split = split or system.split
             if system.split not in (None, split):
                 raise UserError(f"{system.path} holds the {system.split} split, not {split}. Check --split.")
         folder = DataFolder(source)
+        vocabulary = folder.vocabulary
         images, training = folder.examples(split or "test"), folder.examples("train")
     else:
         images = _read_file(source, columns)
@@ -36,7 +43,19 @@ def read_references(
         if not images:
             raise UserError(f"{source} has no {split} split. Leave out --split.")
     texts = [text for image in training for text in image.references]
-    return References({image.id: image for image in images}, texts)
+    if vocabulary and not language:
+        segmenter = vocabulary.segmenter
+    else:
+        segmenter = choose_segmenter(language, [text for image in images for text in image.references])
+    return References({image.id: image for image in images}, texts, segmenter, vocabulary)
+
+
+def locate_photos(references: References, source: Path, root: Path | None) -> None:
+    """Give a caption file's examples the paths of their photos. A DATA folder has them already."""
+    if root or not is_data_folder(source):
+        selection = Selection([*references.images.values()])
+        selection.note_photos(root or (source if source.is_dir() else source.parent))
+        references.images.update((example.id, example) for example in selection.images)
 
 
 def read_corpus(source: Path) -> list[list[str]]:

@@ -1,13 +1,15 @@
 """Which images and captions go into a DATA folder, and into which split. All that is left out is counted."""
 
 import logging
+import os
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from osct_plugin.data.groups import group_keys, warn_of_parted_groups
 from osct_plugin.errors import UserError, require, some_of
 from osct_plugin.progress import tracked
 from osct_plugin.sources.captions.record import checked
@@ -39,8 +41,8 @@ class Selection:
         self._keep([bool(image.references) for image in self.images], "without captions")
         require(bool(self.images), "No caption has a word in it. Check the file, and --text-column.")
 
-    def settle_splits(self, seed: int) -> None:
-        """Keep the splits that the source gives, and draw those that it lacks."""
+    def settle_splits(self, seed: int, group_column: str | None = None) -> None:
+        """Keep the splits that the source gives, and draw those that it lacks. A group is never parted."""
         given = {image.split for image in self.images} - {None}
         if "train" in given:
             self._keep([image.split is not None for image in self.images], "in no split")
@@ -50,19 +52,25 @@ class Selection:
         images = [replace(image, split=image.split or "train") for image in self.images]
 
         # Test images come out of a given validation split, as is usual for COCO.
-        share = min(MOST_HELD_OUT, max(1, len({*map(_photo, images)}) // 10))
+        groups = group_keys(images, group_column)
+        share = min(MOST_HELD_OUT, max(1, len({*groups}) // 10))
         drawn: dict[str, str] = {}
+        donor = "valid" if "valid" in given else "train"
+        donated = {group for group, image in zip(groups, images, strict=True) if image.split == donor}
         for split in ("test", "valid"):
             if split not in given:
-                donor = "valid" if "valid" in given else "train"
-                pool = sorted({_photo(image) for image in images if image.split == donor} - drawn.keys())
+                pool = sorted(donated - drawn.keys())
                 count = min(MOST_HELD_OUT, len(pool) // 2) if donor == "valid" else min(share, len(pool))
                 drawn |= dict.fromkeys(random.Random(seed).sample(pool, count), split)
-                logger.info(
-                    "No %s split is given: drew %d %s images for it (seed %d).", split, count, donor, seed
-                )
-        self.images = [replace(image, split=drawn.get(_photo(image), image.split)) for image in images]
-        self._refuse_shared([*map(_photo, self.images)])
+                unit = f"groups of {group_column}" if group_column else "images"
+                logger.info(f"No {split} split is given: drew {count} {donor} {unit} for it (seed {seed}).")
+        self.images = [
+            replace(image, split=drawn.get(group, image.split)) if image.split == donor else image
+            for group, image in zip(groups, images, strict=True)
+        ]
+        if group_column:
+            warn_of_parted_groups(self.images, groups, group_column)
+        self._refuse_shared(str)
         self._check_splits()
 
     def keep_found(self, found: Sequence[Found | None], what: str, flag: str, skip: bool) -> list[Found]:
@@ -79,37 +87,55 @@ class Selection:
         return [one for one in found if one is not None]
 
     def find_photos(self, root: Path, skip: bool) -> None:
-        """Give each image the absolute path of its photo."""
-        paths = self.keep_found(self._photos_in(root), f"photo under {root}", "--images", skip)
-        self.images = [replace(image, file=str(path)) for image, path in zip(self.images, paths, strict=True)]
+        """Give each example the absolute paths of its photos."""
+        located = self._photos_in(root)
+        partly = [
+            example.id
+            for example, paths in zip(self.images, located, strict=True)
+            if any(paths) and not all(paths)
+        ]
+        if skip:
+            self._count("missing photo(s) of examples that have others", partly)
+        found = [
+            [str(path) for path in paths if path] if all(paths) or (skip and any(paths)) else None
+            for paths in located
+        ]
+        kept = self.keep_found(found, f"photo under {root}", "--images", skip)
+        self.images = [
+            replace(example, images=paths) for example, paths in zip(self.images, kept, strict=True)
+        ]
 
-    def keep_readable_photos(self, skip: bool) -> list[Path]:
+    def keep_readable_photos(self, skip: bool) -> list[list[Path]]:
         """Decode every photo, so that a broken one shows before the long work."""
-        paths = [Path(str(image.file)) for image in self.images]
+        paths = [*dict.fromkeys(path for example in self.images for path in example.images)]
         with ThreadPoolExecutor() as pool:
-            faults = [*tracked(pool.map(_fault_of, paths), "Checking photos", len(paths))]
-        if (broken := [*filter(None, faults)]) and not skip:
-            others = [path for path, fault in zip(paths, faults, strict=True) if fault][1:]
+            faults = tracked(pool.map(_fault_of, paths), "Checking photos", len(paths))
+            broken = {path: fault for fault, path in zip(faults, paths, strict=True) if fault}
+        if broken and not skip:
+            first, *others = broken
             more = f" Also unreadable: {some_of(others)}." if others else ""
-            raise UserError(f"{broken[0]}{more} --skip-missing leaves out unreadable photos.")
-        self._keep([fault is None for fault in faults], "with an unreadable photo")
+            raise UserError(f"{broken[first]}{more} --skip-missing leaves out unreadable photos.")
+        self._keep(
+            [not broken.keys() & example.images for example in self.images], "with an unreadable photo"
+        )
         self._check_splits()
-        self._refuse_shared([str(Path(str(image.file)).resolve()) for image in self.images])
-        return [Path(str(image.file)) for image in self.images]
+        self._refuse_shared(os.path.realpath)
+        return [[*map(Path, example.images)] for example in self.images]
 
     def note_photos(self, root: Path | None) -> None:
         """Imported features need no photos, but the report and the rating page show those that are known."""
-        paths = self._photos_in(root) if root else [None] * len(self.images)
-        if root and not all(paths):
-            logger.warning(
-                "%d images have no photo under %s, so pages cannot show them.", paths.count(None), root
-            )
+        located = self._photos_in(root) if root else [[] for _ in self.images]
+        if root and (missing := sum(not all(paths) for paths in located)):
+            logger.warning(f"{missing} images have no photo under {root}, so pages cannot show them.")
         self.images = [
-            replace(i, file=str(path) if path else None) for i, path in zip(self.images, paths, strict=True)
+            replace(example, images=[str(path) for path in paths if path])
+            for example, paths in zip(self.images, located, strict=True)
         ]
 
-    def _photos_in(self, root: Path) -> list[Path | None]:
-        return find_images(root.absolute(), [*map(_photo, self.images)], SPLIT_NAMES)
+    def _photos_in(self, root: Path) -> list[list[Path | None]]:
+        names = [name for example in self.images for name in example.image_names]
+        paths = iter(find_images(root.absolute(), names, SPLIT_NAMES))
+        return [[next(paths) for _ in example.image_names] for example in self.images]
 
     def _check_splits(self) -> None:
         if not any(image.split == "train" for image in self.images):
@@ -121,10 +147,12 @@ class Selection:
                 self._too_small.add(split)
                 logger.warning("The %s split has under 2 images, too few for CIDEr. Add images to it.", split)
 
-    def _refuse_shared(self, photos: list[str]) -> None:
+    def _refuse_shared(self, identify: Callable[[str], str]) -> None:
         owners: dict[str, Example] = {}
-        for photo, image in zip(photos, self.images, strict=True):
-            if (first := owners.setdefault(photo, image)).split != image.split:
+        photos = ((identify(name), example) for example in self.images for name in example.image_names)
+        for photo, image in photos:
+            first = owners.setdefault(photo, image)
+            if first.split != image.split:
                 raise UserError(
                     f"{photo} is {first.id} in {first.split} and {image.id} in {image.split}. "
                     "Give each photo one id, so that it is in one split."
@@ -143,20 +171,19 @@ class Selection:
 
 def joined(image: Example, seed: int) -> Example:
     """Make the image's captions, in seeded order, the sentences of one reference."""
-    sentences = [text if text.endswith((".", "!", "?")) else f"{text} ." for text in image.references]
+    sentences = [
+        text if text.endswith((".", "!", "?", "。", "！", "？", "।")) else f"{text} ."
+        for text in image.references
+    ]
     random.Random(f"{seed} {image.id}").shuffle(sentences)
     return replace(image, references=[checked(" ".join(sentences), f"{image.id}, with --join-captions")])
 
 
-def _photo(image: Example) -> str:
-    return image.file or image.id
-
-
-def _fault_of(path: Path) -> str | None:
+def _fault_of(path: str) -> str | None:
     from osct_plugin.vision.photos import check_photo
 
     try:
-        check_photo(path)
+        check_photo(Path(path))
     except UserError as error:
         return str(error)
     return None

@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,8 @@ from osct_plugin.data.features import write_features
 from osct_plugin.errors import UserError
 from osct_plugin.sources.example import SPLITS, Example
 from osct_plugin.sources.regions import FeatureSource
-from osct_plugin.text import ptb
-from osct_plugin.text.segmenters import ENGLISH
-from osct_plugin.text.vocabulary import SPECIAL_SYMBOLS
+from osct_plugin.text.segmenters import Segmenter
+from osct_plugin.text.vocabulary import Vocabulary, WordVocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -25,27 +25,37 @@ LENGTH_QUANTILE = 0.995
 
 @dataclass(frozen=True)
 class TextSummary:
-    vocabulary: dict[str, int]
+    vocabulary: Vocabulary
     max_length: int
     counts: dict[str, dict[str, int]]
+    token_counts: Mapping[str, int] = field(default_factory=dict)
 
 
-def summarise(images: list[Example], min_count: int, max_length: int | None) -> TextSummary:
-    """The vocabulary, the length limit and each split's counts, for images that each have a split."""
+def learn_words(
+    texts: Sequence[str], min_count: int, segmenter: Segmenter, keep: Iterable[str] = ()
+) -> Vocabulary:
+    """The words to `keep`, then those that the texts have `min_count` times, the commonest first."""
+    counts = Counter(token for text in texts for token in segmenter.tokens(text))
+    common = sorted(
+        (token for token, count in counts.items() if count >= min_count),
+        key=lambda token: (-counts[token], token),
+    )
+    vocabulary = WordVocabulary([*keep, *common], segmenter)
+    if not any(map(segmenter.is_word, vocabulary.ids)):
+        raise UserError(f"No word occurs {min_count} times in the training captions. Lower --min-count.")
+    return vocabulary
+
+
+def summarise(images: list[Example], vocabulary: Vocabulary, max_length: int | None) -> TextSummary:
+    """The length limit and each split's counts, for examples that each have a split."""
     if (max_length or 0) > limits.WORDS_IN_A_TEXT:
         raise UserError(f"--max-length is at most {limits.WORDS_IN_A_TEXT:,}.")
     tokens: dict[str | None, Counter[str]] = {split: Counter() for split in SPLITS}
     lengths: dict[str | None, list[int]] = {split: [] for split in SPLITS}
     for image in images:
-        for text in map(ptb.model_tokens, image.references):
+        for text in map(vocabulary.tokenise, image.references):
             tokens[image.split].update(text)
             lengths[image.split].append(len(text))
-    ranked = sorted(tokens["train"].items(), key=lambda entry: (-entry[1], entry[0]))
-    vocabulary = {
-        token: count for token, count in ranked if count >= min_count and token not in SPECIAL_SYMBOLS
-    }
-    if vocabulary.keys() <= ptb.PUNCTUATION:
-        raise UserError(f"No word occurs {min_count} times in the training captions. Lower --min-count.")
     max_length = max_length or int(np.quantile(lengths["train"], LENGTH_QUANTILE, method="higher")) + 1
     counts = {
         split: {
@@ -53,20 +63,29 @@ def summarise(images: list[Example], min_count: int, max_length: int | None) -> 
             "references": len(lengths[split]),
             "tokens": sum(lengths[split]),
             "longest": max(lengths[split]),
-            "unknown_tokens": sum(n for token, n in tokens[split].items() if token not in vocabulary),
+            "unknown_tokens": sum(n for token, n in tokens[split].items() if token not in vocabulary.ids),
             "cut_references": sum(length >= max_length for length in lengths[split]),
         }
         for split in SPLITS
         if lengths[split]
     }
-    return TextSummary(vocabulary, max_length, counts)
+    return TextSummary(vocabulary, max_length, counts, tokens["train"])
 
 
 def write_folder(out: Path, images: list[Example], text: TextSummary, features: FeatureSource) -> None:
-    manifest = folder.Manifest(ENGLISH.name, features.identity, features.width, text.max_length, text.counts)
+    segmenter, kind = text.vocabulary.segmenter, "subwords" if text.vocabulary.subwords else "words"
+    manifest = folder.Manifest(
+        segmenter.name,
+        features.identity,
+        features.width,
+        text.max_length,
+        text.counts,
+        segmenter.language,
+        kind,
+    )
     with staging.staged(out) as scratch:
         # The text goes first, so that a disk without room for it shows before the long work.
-        folder.write_text_files(scratch, manifest, images, text.vocabulary)
+        folder.write_text_files(scratch, manifest, images, text.vocabulary, text.token_counts)
         write_features(
             scratch / folder.FEATURES, [i.id for i in images], features, scratch / staging.PROGRESS
         )

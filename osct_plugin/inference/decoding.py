@@ -9,10 +9,9 @@ from fairseq.dataclass.configs import GenerationConfig
 import osct_plugin.register  # noqa: F401
 from osct_plugin.errors import UserError
 from osct_plugin.models.base import Tensors
-from osct_plugin.tasks.checkpoints import open_alone
+from osct_plugin.tasks.checkpoints import open_alone, vocabulary_of
 from osct_plugin.tasks.generation import DecodingTask, Hypotheses
 from osct_plugin.tasks.prior_options import Constraints, PriorConfig
-from osct_plugin.text.vocabulary import WordVocabulary
 
 DEFAULT_BEAM = 5
 
@@ -23,9 +22,7 @@ class Decoder(DecodingTask):
     def __init__(self, path: Path, prior: PriorConfig | None = None) -> None:
         checkpoint, prior = open_alone(path), prior or PriorConfig()
         state = self.task_state = checkpoint["task_state"]
-        super().__init__(
-            prior, WordVocabulary(state["vocabulary"]), state["feature_width"], state["max_length"]
-        )
+        super().__init__(prior, vocabulary_of(state), state["feature_width"], state["max_length"])
         self.constraints = Constraints(prior, self.vocabulary, _no_training_texts, state.get("prior"))
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.model = self.restore_model(checkpoint).to(self._device).eval()

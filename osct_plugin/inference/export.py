@@ -23,10 +23,14 @@ def export(source: Path, out: Path) -> None:
         state["prior"] = _without_folders(prior)
     if Path(name := state["extractor"]["name"]).is_dir():
         logger.warning("The extractor is the folder %s. Share it too, for `osct caption --extractor`.", name)
+    save_small(checkpoint | {"task_state": state}, out)
+
+
+def save_small(checkpoint: dict[str, Any], out: Path) -> None:
     small = {
         "cfg": _without_folders(checkpoint["cfg"]),
         "model": checkpoint["model"],
-        "task_state": state | {"exported": True},
+        "task_state": checkpoint["task_state"] | {"exported": True},
         # fairseq looks for these in every checkpoint.
         "optimizer_history": checkpoint["optimizer_history"][-1:],
         "extra_state": {"train_iterator": checkpoint["extra_state"]["train_iterator"]},

@@ -29,8 +29,19 @@ class FeatureReader:
         self._extractor_name = extractor_name or self._identity["name"]
         self.takes_photos = not self._identity.get("imported")
 
-    def read(self, images: Sequence[Input | Entry]) -> list[np.ndarray | UserError]:
-        """Each image's features, or why it could not be read, so that one bad image loses no other."""
+    def read(self, examples: Sequence[Any]) -> list[np.ndarray | UserError]:
+        """The features of each image or list of images, or why not, so that one bad image loses no other."""
+        groups = [example if isinstance(example, (list, tuple)) else [example] for example in examples]
+        require(all(groups), "An empty list stands where an image, or a list of them, should.")
+        features = iter(self._read_each([image for group in groups for image in group]))
+        results = []
+        for group in groups:
+            parts: list[Any] = [next(features) for _ in group]
+            faults = [part for part in parts if isinstance(part, UserError)]
+            results.append(faults[0] if faults else np.concatenate(parts))
+        return results
+
+    def _read_each(self, images: Sequence[Input | Entry]) -> list[np.ndarray | UserError]:
         # The extractor's own failure is the whole call's, and not one image's.
         extractor = None if all(map(_is_features, images)) else self._extractor
         with ThreadPoolExecutor() as pool:

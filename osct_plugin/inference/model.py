@@ -13,7 +13,6 @@ from PIL import Image
 from osct_plugin.errors import UserError, require
 from osct_plugin.inference.decoding import DEFAULT_BEAM, Decoder
 from osct_plugin.inference.inputs import FeatureReader, Input
-from osct_plugin.sources.features.entry import Entry
 from osct_plugin.tasks.dataset import padded_regions
 from osct_plugin.tasks.prior_options import PriorConfig
 from osct_plugin.vision.extractors import BATCH_SIZE
@@ -51,14 +50,23 @@ class CaptionModel:
         )
 
     def caption(
-        self, images: Sequence[Input], *, beam: int = DEFAULT_BEAM, no_repeat_ngram_size: int = 0
+        self,
+        images: Sequence[Input | Sequence[Input]],
+        *,
+        beam: int = DEFAULT_BEAM,
+        no_repeat_ngram_size: int = 0,
     ) -> list[str]:
-        """The best text for each image. An image that cannot be read raises `UserError`."""
+        """The best text for each image, or list of images that go together. A bad one raises `UserError`."""
         found = self.nbest(images, 1, beam=beam, no_repeat_ngram_size=no_repeat_ngram_size)
         return [best.text for (best,) in found]
 
     def nbest(
-        self, images: Sequence[Input], count: int, *, beam: int = DEFAULT_BEAM, no_repeat_ngram_size: int = 0
+        self,
+        images: Sequence[Input | Sequence[Input]],
+        count: int,
+        *,
+        beam: int = DEFAULT_BEAM,
+        no_repeat_ngram_size: int = 0,
     ) -> list[list[Caption]]:
         """Up to `count` texts for each image, the best first."""
         if isinstance(images, (str, os.PathLike, Image.Image)) or getattr(images, "ndim", 3) < 3:
@@ -76,7 +84,7 @@ class CaptionModel:
         return self._reader.takes_photos
 
     def _search(
-        self, images: Sequence[Input | Entry], count: int, beam: int, no_repeat: int
+        self, images: Sequence[Any], count: int, beam: int, no_repeat: int
     ) -> Iterator[list[Caption] | UserError]:
         """Each image's texts, or why it could not be read."""
         require(1 <= count <= beam <= MOST_BEAMS, f"--beam must be from {count} to {MOST_BEAMS}.")
@@ -89,7 +97,7 @@ class CaptionModel:
     def _decode(self, regions: list[np.ndarray], beam: int, no_repeat: int) -> list[list[Caption]]:
         no_text = torch.zeros(len(regions), 1, dtype=torch.long)
         found = self._decoder.search(padded_regions(regions) | {"reference": no_text}, beam, no_repeat)
-        decode = self._decoder.vocabulary.decode
+        decode = self._decoder.vocabulary.text
         return [
             [Caption(decode(one["tokens"].tolist()), float(one["score"])) for one in image] for image in found
         ]

@@ -74,15 +74,19 @@ class ReferenceSet:
         return [*matched, *(max(len(words) - order, 0) for order in range(ORDERS)), closest]
 
     def rouge(self, row: int, words: Words) -> float:
-        places: dict[str, int] = {}
-        for position, word in enumerate(words):
-            places[word] = places.get(word, 0) | 1 << position
-        common = [_longest_common(places, len(words), reference) for reference in self.images[row]]
-        if not any(common):
-            return 0.0
-        precision = max(common) / len(words)
-        recall = max(n / len(reference) for n, reference in zip(common, self.images[row], strict=True) if n)
-        return (1 + ROUGE_BETA**2) * precision * recall / (recall + ROUGE_BETA**2 * precision)
+        return rouge_l(words, self.images[row])
+
+
+def rouge_l(words: Words, references: Sequence[Words]) -> float:
+    places: dict[str, int] = {}
+    for position, word in enumerate(words):
+        places[word] = places.get(word, 0) | 1 << position
+    common = [_longest_common(places, len(words), reference) for reference in references]
+    if not any(common):
+        return 0.0
+    precision = max(common) / len(words)
+    recall = max(n / len(reference) for n, reference in zip(common, references, strict=True) if n)
+    return (1 + ROUGE_BETA**2) * precision * recall / (recall + ROUGE_BETA**2 * precision)
 
 
 def bleu(order: int, sums: np.ndarray) -> np.ndarray:

@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from osct_plugin import __version__
+from osct_plugin.errors import require
 from osct_plugin.metrics import readability, significance
+from osct_plugin.metrics.functions import UserFunction, is_function
 from osct_plugin.metrics.meteor import MeteorCounter, Pair, meteor, meteor_pair
 from osct_plugin.metrics.names import BLEU, METRICS, OVERLAP_METRICS, SACREBLEU_METRICS
 from osct_plugin.metrics.overlap import ReferenceSet, Words, bleu
 from osct_plugin.metrics.statistics import Statistics
 from osct_plugin.sources.example import References
-from osct_plugin.text import ptb
-from osct_plugin.text.segmenters import ENGLISH
+from osct_plugin.sources.hypotheses import Texts
+from osct_plugin.text.vocabulary import WordVocabulary
 
 if TYPE_CHECKING:
     from osct_plugin.text.language_model import LanguageModel
@@ -33,7 +35,7 @@ class Scored:
     statistics: dict[str, Statistics]
     """Of the metrics that could be computed."""
     scores: Scores
-    """What is reported. Every metric is times 100, or `None`."""
+    """What is reported. Every built-in metric is times 100, or `None`."""
 
 
 class Scorer:
@@ -46,7 +48,19 @@ class Scorer:
     ) -> None:
         """`cider_corpus` has each image's raw references, for CIDEr's document frequencies."""
         self._references, self._metrics, self._model = references, {*metrics}, language_model
-        self._segmenter = ENGLISH
+        self._segmenter = references.segmenter
+        if not self._segmenter.is_english:
+            self._metrics -= {"METEOR", "bad_endings"}
+        self._functions = [UserFunction(name) for name in metrics if is_function(name)]
+        names = [function.name for function in self._functions]
+        require(
+            len({*names}) == len(names),
+            f"Two of the functions have one name: {', '.join(names)}. Rename one.",
+        )
+        vocabulary = references.vocabulary or WordVocabulary([], self._segmenter)
+        self._model_tokens = (
+            language_model.tokeniser_for(vocabulary) if language_model else vocabulary.tokenise
+        )
         self._corpus = [[self._segmenter.words(text) for text in image] for image in cider_corpus or ()]
         self._sets: dict[tuple[str, ...], ReferenceSet] = {}
         self._meteor = MeteorCounter()
@@ -88,12 +102,18 @@ class Scorer:
         endings = readability.bad_endings(words)
         whole, stripped = self._overlap(self._sets[ids], words)
         statistics = whole | self._readability(words, texts)
+        for function in self._functions:
+            printed = [captions.printed(key) for key in ids] if isinstance(captions, Texts) else texts
+            values = function(printed, [self._references.images[key] for key in ids])
+            statistics[function.name] = Statistics.mean(values)
         extras: Scores = {}
         for name in SACREBLEU_METRICS:
             if name in self._metrics:
                 from osct_plugin.metrics.sacre import sacrebleu_statistics
 
-                statistics[name], extras[f"{name}_signature"] = sacrebleu_statistics(name, texts, raw)
+                statistics[name], extras[f"{name}_signature"] = sacrebleu_statistics(
+                    name, texts, raw, self._segmenter
+                )
         if "bad_endings" in self._metrics:
             extras["commonest_endings"] = readability.commonest(endings, len(words))
             stripped_scores = {name: found.score for name, found in stripped.items()}
@@ -150,7 +170,7 @@ class Scorer:
             repeats = [readability.repeated_trigrams([text]) for text in words]
             found["repeated_trigrams"] = Statistics.percent(*zip(*repeats, strict=True))
         if self._model:
-            rows = np.array([self._model.log_likelihood(ptb.model_tokens(text)) for text in texts])
+            rows = np.array([self._model.log_likelihood(self._model_tokens(text)) for text in texts])
             found["perplexity"] = Statistics(rows, lambda sums: np.exp(-sums[:, 0] / sums[:, 1]))
         return found
 
@@ -162,7 +182,7 @@ class Scorer:
         counts = sorted({*map(len, references)})
         frequencies = f"corpus-of-{len(self._corpus)}" if self._corpus else "scored-images"
         return (
-            f"osct:{__version__}|tok:{self._segmenter.name}|pycocoevalcap:{version('pycocoevalcap')}"
+            f"osct:{__version__}|{self._segmenter.signature}|pycocoevalcap:{version('pycocoevalcap')}"
             f"|images:{len(references)}|refs:{counts[0]}{f'-{counts[-1]}' if counts[1:] else ''}"
             f"|cider:D,sigma=6,df={frequencies},end-token=no"
         )

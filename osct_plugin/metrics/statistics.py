@@ -20,6 +20,10 @@ class Statistics:
         rows = np.array([parts, [1] * len(parts) if wholes is None else wholes], float).T
         return cls(rows, lambda sums: 100 * sums[:, 0] / np.maximum(sums[:, 1], 1))
 
+    @classmethod
+    def mean(cls, values: Sequence[float]) -> "Statistics":
+        return cls(np.array([values, [1] * len(values)], float).T, lambda sums: sums[:, 0] / sums[:, 1])
+
     @property
     def score(self) -> float:
         return float(self.aggregate(self.rows.sum(axis=0, keepdims=True))[0])

@@ -7,6 +7,8 @@ from typing import Any
 from tabulate import tabulate
 
 from osct_plugin.metrics import readability
+from osct_plugin.metrics.functions import shown_name
+from osct_plugin.metrics.names import ALL_METRICS
 
 Results = Mapping[str, Mapping[str, Any]]
 _STYLES = {"text": "simple", "markdown": "pipe", "latex": "latex_booktabs"}
@@ -14,12 +16,12 @@ _STYLES = {"text": "simple", "markdown": "pipe", "latex": "latex_booktabs"}
 
 def score_table(results: Results, metrics: Sequence[str], style: str) -> str:
     """A row for each system, then for several a row for each difference, then the signatures."""
-    rows = []
+    rows, metrics = [], [*map(shown_name, metrics)]
     for name, scores in results.items():
-        rows.append([name, *(_number(scores[metric]) for metric in metrics)])
+        rows.append([name, *(number(metric, scores[metric]) for metric in metrics)])
         stripped = {key: value for key, value in scores.get("stripped", {}).items() if key in metrics}
-        if any(_number(value) != _number(scores[metric]) for metric, value in stripped.items()):
-            rows.append([f"{name}, stripped", *(_number(stripped.get(metric)) for metric in metrics)])
+        if any(number(metric, value) != number(metric, scores[metric]) for metric, value in stripped.items()):
+            rows.append([f"{name}, stripped", *(number(metric, stripped.get(metric)) for metric in metrics)])
     parts = [_table(["system", *metrics], rows, style)]
     if compared := _comparison_rows(results, metrics):
         first = next(iter(results))
@@ -45,16 +47,22 @@ def _comparison_rows(results: Results, metrics: Sequence[str]) -> list[list[str]
     for metric in metrics:
         for name, scores in results.items():
             if bounds := scores.get("intervals", {}).get(metric):
-                row = [name, metric, _number(scores[metric]), "{:.1f} to {:.1f}".format(*bounds), "", "", ""]
+                row = [name, metric, number(metric, scores[metric]), span(metric, bounds), "", "", ""]
                 if gap := scores.get("against", {}).get(metric):
-                    row[4:6] = f"{gap['difference']:+.1f}", "{:+.1f} to {:+.1f}".format(*gap["interval"])
+                    row[4:6] = number(metric, gap["difference"], "+"), span(metric, gap["interval"], "+")
                     row[6] = f"{gap['p']:.3f}" if gap["p"] >= 0.0005 else f"{gap['p']:.0e}"
                 rows.append(row)
     return rows
 
 
-def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1f}"
+def number(metric: str, value: float | None, sign: str = "") -> str:
+    """A user's metric is not multiplied by 100, so it gets more decimals."""
+    decimals = 1 if metric in (*ALL_METRICS, "cider", "perplexity") else 3
+    return "-" if value is None else f"{value:{sign}.{decimals}f}"
+
+
+def span(metric: str, bounds: Sequence[float], sign: str = "") -> str:
+    return " to ".join(number(metric, bound, sign) for bound in bounds)
 
 
 def _table(header: list[str], rows: list[list[str]], style: str, left: int = 1) -> str:

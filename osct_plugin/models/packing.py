@@ -5,10 +5,12 @@ from math import prod
 
 from torch import Tensor
 
+from osct_plugin import devices
+
 
 @dataclass(frozen=True)
 class Packing:
-    """Which places of an (images, samples, length) grid hold real tokens.
+    """Which places of an (images, samples, length) grid are worth computing.
 
     Decoders run their linear layers on those tokens alone, and go back to the grid to attend.
     """
@@ -20,8 +22,12 @@ class Packing:
     @classmethod
     def of(cls, mask: Tensor) -> "Packing":
         """`mask` is false for padding. A GPU keeps the padding, since finding it would make the host wait."""
-        packs = mask.is_cpu and not mask.all()
-        return cls(tuple(mask.shape), mask.flatten().nonzero().squeeze(1) if packs else None)
+        if not mask.is_cpu or mask.all():
+            return cls(tuple(mask.shape))
+        kept = mask.flatten()
+        if spare := -int(kept.sum()) % devices.row_multiple():
+            kept = kept | ((~kept).cumsum(dim=0) <= spare)
+        return cls(tuple(mask.shape), kept.nonzero().squeeze(1))
 
     def pack(self, grid: Tensor) -> Tensor:
         """(images, samples, length, ...) to (tokens, ...)."""

@@ -2,16 +2,19 @@
 
 from pathlib import Path
 
-from osct_plugin.pipeline.plan import Plan, Stage
+from osct_plugin.pipeline.plan import Plan, Stage, Wishes
+from osct_plugin.rewards.spec import CIDER_ALONE, SUM, parse_reward
 
 BEST = "checkpoint_best.pt"
+START = "start.pt"
+"""In RUN: the model of --from, fitted to the new vocabulary."""
 VALIDATIONS = 10
 STALL = {"warm_start": 3, "behaviour": 3, "rl": 4}
 """Validations without a better score that end a stage. RL's scores are the noisier."""
 
 
 def stage_command(
-    plan: Plan, stage: Stage, data: Path, run: Path, seed: int, gpus: int, minutes: float | None = None
+    plan: Plan, stage: Stage, data: Path, run: Path, wishes: Wishes, gpus: int, minutes: float | None = None
 ) -> list[str]:
     """`minutes` replaces the stage's share of a budget, once the earlier stages have shown what is left."""
     # fairseq's batch size is each rank's. The plan's total holds, even on another machine than it was for.
@@ -25,21 +28,24 @@ def stage_command(
         "max-update": stage.updates,
         "validations": min(validations, 4) if stage.role == "behaviour" else validations,
         "stall": STALL[stage.role],
-        "seed": seed,
+        "seed": wishes.seed,
     }
     if stage.most_updates:
         options |= {"minutes": round(minutes or stage.minutes, 3), "most-updates": stage.most_updates}
     command = ["fairseq-train", _argument(data), "--user-dir", "osct_plugin", "--task", "captioning"]
     command += ["--arch", stage.arch, *stage.flags]
+    if stage.role == "warm_start" and wishes.from_:
+        command += ["--finetune-from-model", _argument(run / START)]
     if stage.role == "rl":
         for earlier in plan.stages[:-1]:
             flag = "--finetune-from-model" if earlier.role == "warm_start" else "--behaviour-path"
             command += [flag, _argument(run / earlier.name / BEST)]
     for name, value in options.items():
         command += [f"--{name}", str(value)]
+    has_sum = "--reward" in stage.flags and parse_reward(wishes.reward) != CIDER_ALONE
     return [
         *command,
-        *("--best-checkpoint-metric", "cider", "--maximize-best-checkpoint-metric"),
+        *("--best-checkpoint-metric", SUM if has_sum else "cider", "--maximize-best-checkpoint-metric"),
         *("--batch-size-valid", "100", "--num-workers", "2" if gpus else "0"),
         *(
             "--save-dir",

@@ -1,6 +1,7 @@
 """The end of `osct train`: test every stage, export the best, and write the results and the report."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,8 @@ class Outcome:
     report: Report
 
 
-def conclude(run: RunFolder, plan: Plan, seed: int) -> Outcome:
+def conclude(run: RunFolder, plan: Plan, functions: Sequence[str], seed: int) -> Outcome:
+    """`functions` are the user's own metrics, each as FILE.py:FUNCTION."""
     with Progress("Test and report") as progress:
         progress.update(0)
         from osct_plugin.inference.export import export
@@ -47,12 +49,12 @@ def conclude(run: RunFolder, plan: Plan, seed: int) -> Outcome:
         targets = [
             found for found, stage in zip(stages, plan.stages, strict=True) if stage.role != "behaviour"
         ]
-        best = max(targets, key=lambda stage: stage.best_validation or 0.0)
+        best = max(targets, key=lambda stage: stage.rank)
         export(best.folder / BEST, run.path / MODEL)
 
-        report = build_report(stages, "test", run.data, METRICS, seed)
+        report = build_report(stages, "test", run.data, [*METRICS, *functions], seed)
         scores = report.sections[0].scores
         results = scores | {"model": scores[best.name]}
         write_text(run.path / RESULTS, json.dumps(results, indent=2) + "\n")
-        write_text(run.path / REPORT, render_report(report, QUICK_METRICS, GALLERY, seed))
+        write_text(run.path / REPORT, render_report(report, [*QUICK_METRICS, *functions], GALLERY, seed))
     return Outcome(run.path, results, best.name, report)

@@ -1,7 +1,9 @@
 """What to train and for how long: a pure function of the data's size, the machine and the user's wishes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from osct_plugin.errors import require
@@ -43,6 +45,8 @@ class Wishes:
     recipe: str = "default"
     effort: float = 1.0
     seed: int = 1
+    reward: str | None = None
+    from_: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -80,9 +84,10 @@ class Plan:
         return cls(stored["model"], stored["minutes"], stages, stored["reasons"])
 
 
-def rarest_word(references: int) -> int:
-    """How often a word must occur to enter the vocabulary. Little data cannot spare its rare words."""
-    return max(count for start, count in recipes.load("default")["rarest_word"] if references >= start)
+def rarest_token(references: int, vocabulary: str) -> int:
+    """How often a token must occur to enter a vocabulary of "words" or "subwords"."""
+    counts = recipes.load("default")["rarest_token"][vocabulary]
+    return max(count for start, count in counts if references >= start)
 
 
 def choose_extractor(photos: int, machine: Machine) -> tuple[str, int | None]:
@@ -98,7 +103,8 @@ def kind_of_text(max_length: int) -> str:
     return "paragraphs" if max_length > recipes.load("default")["longest_caption"] else "captions"
 
 
-def make_plan(data: DataSize, machine: Machine, wishes: Wishes) -> Plan:
+def make_plan(data: DataSize, machine: Machine, wishes: Wishes, size_flags: Sequence[str] = ()) -> Plan:
+    """`size_flags` are those of a model that is being tuned, whose architecture is `wishes.model`."""
     planner = _Planner(data, machine, wishes)
     family, size, reason = planner.choose_model()
     warm_start = planner.stage("xe", "warm_start", family, size)
@@ -108,8 +114,18 @@ def make_plan(data: DataSize, machine: Machine, wishes: Wishes) -> Plan:
     else:
         behaviour = planner.stage("behaviour", "behaviour", "gru_captioner", size)
         rl = planner.stage("offpolicy", "rl", family, size, "--criterion", "offpolicy_scst")
+    on_policy = planner.stage("scst", "rl", family, size, "--criterion", "scst")
+    target_flags = [*size_flags, *(["--reward", wishes.reward] if wishes.reward else [])]
+    warm_start, rl, on_policy = (
+        replace(one, flags=[*one.flags, *target_flags]) for one in (warm_start, rl, on_policy)
+    )
     stages = [warm_start, behaviour, rl]
     reasons = [f"Model: {warm_start.arch}, {reason}."]
+    if wishes.from_ and wishes.recipe == "default":
+        stages = [warm_start, on_policy]
+        reasons = [
+            f"Model: {wishes.from_}, a {warm_start.arch}. RL is on-policy, since a new GRU would lag it."
+        ]
     if kind_of_text(data.max_length) == "paragraphs":
         reasons.append("The texts are long, so the model may not repeat a trigram.")
 
@@ -117,9 +133,13 @@ def make_plan(data: DataSize, machine: Machine, wishes: Wishes) -> Plan:
     estimate = _minutes(stages)
     if wishes.minutes is None:
         return Plan(warm_start.arch, estimate, stages, reasons)
-    if wishes.recipe == "default" and wishes.minutes < max(2, estimate / 5):
+    if (
+        wishes.recipe == "default"
+        and behaviour.name in [stage.name for stage in stages]
+        and wishes.minutes < max(2, estimate / 5)
+    ):
         # A behaviour policy that is no fair captioner yet draws samples that teach nothing.
-        stages = [warm_start, planner.stage("scst", "rl", family, size, "--criterion", "scst")]
+        stages = _share_out([warm_start, on_policy], wishes.effort * _minutes([warm_start, on_policy]))
         reasons.append("RL is on-policy, since the budget has no room to train a behaviour policy.")
     return Plan(warm_start.arch, wishes.minutes, _fit_to_budget(stages, wishes.minutes), reasons)
 
@@ -159,6 +179,8 @@ class _Planner:
         growth = min(max(math.sqrt(scale), 0.25 if role != "rl" else 0.5), ranks)
         batch_size = ranks * math.ceil(round(usual["batch_size"] * growth) / ranks)
         rate = float(usual["rate"]) * sizing["rate"] * math.sqrt(min(growth, 1 if size != "full" else 4))
+        if self.wishes.from_ and role == "warm_start":
+            rate *= self.recipe["rate_when_tuning"]
         epochs = usual["epochs"] / scale ** (1 / 3)
         if self.machine.gpus and scale > 1:
             epochs *= min(scale, self.recipe["epochs_on_gpus"])

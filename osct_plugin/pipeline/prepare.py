@@ -1,22 +1,28 @@
 """From captions, with photos or their features, to a DATA folder."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from osct_plugin.data import selection, staging
 from osct_plugin.data.folder import DataFolder
-from osct_plugin.errors import UserError
+from osct_plugin.errors import UserError, require
 from osct_plugin.options import flag_of
+from osct_plugin.pipeline.earlier_model import EarlierModel
 from osct_plugin.sources.captions.discovery import read_captions
 from osct_plugin.sources.captions.record import Columns
 from osct_plugin.sources.example import Example
+from osct_plugin.text.segmenters import Segmenter, choose_segmenter
+from osct_plugin.text.subwords import SubwordVocabulary, learn_subwords, pieces_of
+from osct_plugin.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from osct_plugin.data.writing import TextSummary
     from osct_plugin.sources.regions import FeatureSource
 
 MIN_COUNT = 5
+VOCABULARIES = ("words", "subwords")
 _FOR_PHOTOS = ("image_size", "grid", "pooling", "regions", "extractor_precision")
 
 
@@ -30,7 +36,10 @@ class PrepareOptions:
     image_column: str | None = None
     text_column: str | None = None
     split_column: str | None = None
+    group_column: str | None = None
     no_restval: bool = False
+    language: str | None = None
+    vocabulary: str | None = None
     min_count: int | None = None
     max_length: int | None = None
     join_captions: bool = False
@@ -53,7 +62,29 @@ class Prepared:
 
 def prepare(source: Path, out: Path, options: PrepareOptions) -> Prepared:
     staging.check_destination(out)
-    return Source(source, options).write(out, options)
+    read = Source(source, options)
+    kind = options.vocabulary or "words"
+    if kind in VOCABULARIES:
+        return read.write(out, read.learn_vocabulary(kind, options.min_count or MIN_COUNT), options)
+    earlier = open_vocabulary_model(kind)
+    return read.write(out, read.reuse_vocabulary(earlier), with_extractor_of(earlier, options))
+
+
+def open_vocabulary_model(name: str) -> EarlierModel:
+    require(
+        Path(name).is_file(), f"--vocabulary is words, subwords or a checkpoint, and there is no file {name}."
+    )
+    return EarlierModel.open(Path(name))
+
+
+def with_extractor_of(earlier: EarlierModel, options: PrepareOptions) -> PrepareOptions:
+    """Extract as the model's own features were, where the user has not said otherwise."""
+    if options.features or options.extractor not in (None, earlier.extractor["name"]):
+        return options
+    open_options = {
+        name: value for name, value in earlier.extractor_options().items() if not getattr(options, name)
+    }
+    return replace(options, **open_options)
 
 
 class Source:
@@ -69,7 +100,7 @@ class Source:
         columns = Columns(options.image_column, options.text_column, options.split_column)
         self._selection = selection.Selection(read_captions(path, columns), not options.no_restval)
         self._selection.keep_those_with_words()
-        self._selection.settle_splits(options.seed)
+        self._selection.settle_splits(options.seed, options.group_column)
         self._imported = self._find_features(options.features) if options.features else None
         if not self._imported:
             self._selection.find_photos(self._root, options.skip_missing)
@@ -80,13 +111,44 @@ class Source:
             return [selection.joined(image, self._options.seed) for image in self._selection.images]
         return self._selection.images
 
-    def write(self, out: Path, options: PrepareOptions) -> Prepared:
-        """Do the long work. `options` may settle the vocabulary and extractor that were left open."""
+    @cached_property
+    def segmenter(self) -> Segmenter:
+        return choose_segmenter(self._options.language, self._training_texts())
+
+    def learn_vocabulary(self, kind: str, min_count: int, extending: Vocabulary | None = None) -> Vocabulary:
+        """A vocabulary that is `extending` another keeps the tokens that these texts do not use."""
+        from osct_plugin.data.writing import learn_words
+
+        if kind == "subwords":
+            keep = pieces_of(extending) if extending else []
+            return learn_subwords(self._training_texts(), min_count, self.segmenter, keep)
+        words = extending.ids if extending and not extending.subwords else []
+        return learn_words(self._training_texts(), min_count, self.segmenter, words)
+
+    def reuse_vocabulary(self, earlier: EarlierModel) -> Vocabulary:
+        """The model's very tokens. Subwords can spell any language, so the new text chooses the segmenter."""
+        old = earlier.vocabulary
+        if old.subwords:
+            keeps_language = (
+                old.segmenter.language and not self._options.language and self.segmenter.is_english
+            )
+            return SubwordVocabulary(old.subwords, old.segmenter if keeps_language else self.segmenter)
+        require(
+            not self._options.language or self.segmenter.name == old.segmenter.name,
+            f"{earlier.path} has words that were split for another --language. Use `osct train --from`.",
+        )
+        return old
+
+    def _training_texts(self) -> list[str]:
+        return [text for example in self.images if example.split == "train" for text in example.references]
+
+    def write(self, out: Path, vocabulary: Vocabulary, options: PrepareOptions) -> Prepared:
+        """Do the long work. `options` may settle the extractor that was left open."""
         from osct_plugin.data.writing import summarise, write_folder
 
         photos = [] if self._imported else self._selection.keep_readable_photos(options.skip_missing)
         images = self.images
-        text = summarise(images, options.min_count or MIN_COUNT, options.max_length)
+        text = summarise(images, vocabulary, options.max_length)
         features = self._imported or _extracted(photos, options)
         write_folder(out, images, text, features)
         return Prepared(text, features, self._selection.skipped)
@@ -110,7 +172,7 @@ class Source:
         return replace(features, identity=reused or features.identity)
 
 
-def _extracted(photos: list[Path], options: PrepareOptions) -> "FeatureSource":
+def _extracted(photos: list[list[Path]], options: PrepareOptions) -> "FeatureSource":
     from osct_plugin.vision.extractors import DEFAULT_MODEL, ExtractorOptions, build_extractor
 
     settings = [getattr(options, name) for name in _FOR_PHOTOS]

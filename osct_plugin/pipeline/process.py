@@ -71,7 +71,10 @@ def _started(command: Sequence[str]) -> Iterator[Any]:
 def _note(figures: dict[str, Any]) -> str:
     if figures["best"] is None:
         return ""
-    return f"best score {figures['best']:.1f}" + ", stalled" * figures["stalled"]
+    return (
+        f"best score {figures['best']:.{1 if abs(figures['best']) >= 10 else 3}f}"
+        + ", stalled" * figures["stalled"]
+    )
 
 
 def _cause(status: int, last_lines: Sequence[str]) -> str:

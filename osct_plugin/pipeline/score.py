@@ -1,21 +1,23 @@
 """`osct score`: read the references and each system's texts, score them, and write the files asked for."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from osct_plugin.compat.collector import collector_paused
-from osct_plugin.data.references import read_corpus, read_references
+from osct_plugin.data.references import locate_photos, read_corpus, read_references
 from osct_plugin.errors import UserError, require
 from osct_plugin.files import write_csv, write_text
+from osct_plugin.metrics.functions import is_function
 from osct_plugin.metrics.scores import Scored, Scorer
 from osct_plugin.sources.captions.record import Columns
 from osct_plugin.sources.example import References
 from osct_plugin.sources.hypotheses import HypothesisFile, coco_results, short_names
 from osct_plugin.text.language_model import LanguageModel
 
-Systems = dict[str, dict[str, str]]
+Systems = Mapping[str, Mapping[str, str]]
 """Each system's texts, by image id."""
 
 
@@ -29,6 +31,7 @@ class ScoreOptions:
     image_column: str | None
     text_column: str | None
     split_column: str | None
+    language: str | None
     metrics: list[str]
     cider_corpus: Path | None
     perplexity_lm: Path | None
@@ -56,10 +59,12 @@ def score(options: ScoreOptions) -> Scoring:
     language_model = LanguageModel(options.perplexity_lm) if options.perplexity_lm else None
     files = [HypothesisFile(path) for path in paths]
     columns = Columns(options.image_column, options.text_column, options.split_column)
-    references = read_references(options.references, options.split, files, columns)
+    references = read_references(options.references, options.split, files, columns, options.language)
+    if any(map(is_function, options.metrics)):
+        locate_photos(references, options.references, None)
     corpus = read_corpus(options.cider_corpus) if options.cider_corpus else None
     names = short_names(paths)
-    systems = {name: file.captions(references.images) for name, file in zip(names, files, strict=True)}
+    systems = {name: file.texts(references) for name, file in zip(names, files, strict=True)}
     with collector_paused():
         scorer = Scorer(references, options.metrics, language_model, corpus)
         scored = scorer.score_all(systems, options.resamples, options.seed)

@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
+from osct_plugin.data.folder import DataFolder
 from osct_plugin.errors import UserError, require
-from osct_plugin.pipeline.commands import stage_command
+from osct_plugin.pipeline.commands import START, stage_command
+from osct_plugin.pipeline.earlier_model import EarlierModel
 from osct_plugin.pipeline.outcome import Outcome, conclude
-from osct_plugin.pipeline.plan import TRAINING_SHARE, Machine, Plan, Stage, Wishes, make_plan
+from osct_plugin.pipeline.plan import TARGETS, TRAINING_SHARE, Machine, Plan, Stage, Wishes, make_plan
 from osct_plugin.pipeline.prepare import PrepareOptions
 from osct_plugin.pipeline.process import run_stage
 from osct_plugin.pipeline.run_folder import Record, RunFolder
 from osct_plugin.pipeline.training_data import TrainingData, given_flags
 from osct_plugin.progress import say, wrapped
+from osct_plugin.rewards.spec import parse_reward
 from osct_plugin.web.findings import too_few_photos
 
 TITLES = {"warm_start": "Warm start", "behaviour": "Behaviour policy", "rl": "RL"}
@@ -31,7 +34,9 @@ class Training:
         self._settings = given_flags(wishes) | given_flags(options)
         self._run = RunFolder(out or _default_run(source, wishes.recipe))
         self._machine = Machine(torch.get_num_threads(), torch.cuda.device_count())
-        self._data = TrainingData(source, options, self._run.data)
+        self._terms = parse_reward(wishes.reward)
+        self._earlier = EarlierModel.open(wishes.from_) if wishes.from_ else None
+        self._data = TrainingData(source, options, self._run.data, self._earlier)
 
     def dry_run(self) -> dict[str, Any]:
         record = self._settle_record()
@@ -58,6 +63,10 @@ class Training:
             _announce(record)
             try:
                 self._data.put_in_place(record.preparation)
+                if self._earlier and not (self._run.path / START).exists():
+                    from osct_plugin.inference.tuning import write_start
+
+                    write_start(self._earlier.path, DataFolder(self._run.data), self._run.path / START)
             except UserError:
                 self._run.abandon()
                 raise
@@ -66,7 +75,8 @@ class Training:
                     say(f"{TITLES[stage.role]}: finished earlier")
                 else:
                     self._train(record.plan, stage)
-            return conclude(self._run, record.plan, self._wishes.seed)
+            functions = [term.function.spec for term in self._terms if term.function]
+            return conclude(self._run, record.plan, functions, self._wishes.seed)
 
     def _settle_record(self) -> Record:
         """The record that the RUN began with, or else a new one."""
@@ -83,22 +93,25 @@ class Training:
                 f"{self._run.path} has a warm start of {finished}. Leave out --model, or give another --out.",
             )
             wishes = replace(wishes, model=finished)
+        if self._earlier:
+            wishes = replace(wishes, model=_model_to_tune(self._earlier, wishes.model))
         size = self._data.size()
-        plan = make_plan(size, self._machine, wishes)
-        preparation = self._data.choose_preparation(size, self._machine)
+        plan = make_plan(size, self._machine, wishes, self._earlier.size_flags if self._earlier else ())
+        preparation = self._data.choose_preparation(self._machine)
+        features = f" Features: {preparation['extractor']}." if "extractor" in preparation else ""
         reasons = [
             f"Data: {size.photos:,} training photos, with {size.references:,} references of "
             f"{size.mean_length:.0f} tokens on average. Machine: {self._machine}.",
             *plan.reasons,
-            *_explain(preparation),
+            self._data.describe_vocabulary() + features,
         ]
-        if warning := too_few_photos(size.photos, plan.model):
+        if warning := too_few_photos(size.photos, plan.model, tuned=bool(self._earlier)):
             reasons.append(f"Warning: {warning.problem}")
         return Record(digest, self._settings, preparation, replace(plan, reasons=reasons))
 
     def _command(self, plan: Plan, stage: Stage, minutes: float | None = None) -> list[str]:
         return stage_command(
-            plan, stage, self._data.folder, self._run.path, self._wishes.seed, self._machine.gpus, minutes
+            plan, stage, self._data.folder, self._run.path, self._wishes, self._machine.gpus, minutes
         )
 
     def _train(self, plan: Plan, stage: Stage) -> None:
@@ -125,16 +138,17 @@ def _default_run(source: Path, recipe: str) -> Path:
     return Path("runs", name if recipe == "default" else f"{name}-{recipe}")
 
 
-def _explain(preparation: dict[str, Any]) -> list[str]:
-    sentences = []
-    if "extractor" in preparation:
-        sentences.append(f"Features: {preparation['extractor']}, extracted once.")
-    if "min_count" in preparation:
-        count = preparation["min_count"]
-        sentences.append(
-            "Vocabulary: every word." if count == 1 else f"Vocabulary: words seen {count} times."
-        )
-    return [" ".join(sentences)] if sentences else []
+def _model_to_tune(earlier: EarlierModel, asked: str | None) -> str:
+    arch = earlier.settings["_name"]
+    require(
+        arch.startswith(TARGETS),
+        f"--from {earlier.path} is a {arch}, which cannot be tuned. Name a captioner.",
+    )
+    require(
+        arch.startswith((asked or "").removesuffix("_full")),
+        f"--from {earlier.path} is a {arch}. Leave out --model.",
+    )
+    return f"{arch}_full" if arch in TARGETS else arch
 
 
 def _announce(record: Record) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,26 @@ from osct_plugin.data.writing import summarise
 from osct_plugin.errors import UserError, require
 from osct_plugin.options import flag_of
 from osct_plugin.pipeline import plan
-from osct_plugin.pipeline.prepare import PrepareOptions, Source
+from osct_plugin.pipeline.earlier_model import EarlierModel
+from osct_plugin.pipeline.prepare import (
+    VOCABULARIES,
+    PrepareOptions,
+    Source,
+    open_vocabulary_model,
+    with_extractor_of,
+)
 from osct_plugin.progress import say, wrapped
 from osct_plugin.sources.example import Example
+from osct_plugin.text.vocabulary import Vocabulary
 
 
 class TrainingData:
-    def __init__(self, path: Path, options: PrepareOptions, destination: Path) -> None:
+    def __init__(
+        self, path: Path, options: PrepareOptions, destination: Path, earlier: EarlierModel | None
+    ) -> None:
+        """`earlier` is the model that will be tuned on it."""
+        self._earlier = earlier
+        self._learned: Vocabulary | None = None
         self._path, self._options, self._destination = path, options, destination
         self._source = None if is_data_folder(path) else Source(path, options)
         if self._source:
@@ -44,14 +57,14 @@ class TrainingData:
         """Tells these texts, splits and photos from others, wherever their files have been moved."""
         content: list[Any] = [(image.id, image.split, image.references) for image in self._images]
         if self._source:
-            content += [Path(image.file).stat().st_size for image in self._images if image.file]
+            content += [Path(path).stat().st_size for image in self._images for path in image.images]
         else:
             content.append(repr(DataFolder(self._path).manifest))
         return sha256(json.dumps(content).encode()).hexdigest()
 
     def size(self) -> plan.DataSize:
         if self._source:
-            text = summarise(self._images, 1, self._options.max_length)
+            text = summarise(self._images, self._vocabulary(self._source), self._options.max_length)
             counts, max_length = text.counts["train"], text.max_length
         else:
             manifest = DataFolder(self._path).manifest
@@ -59,19 +72,43 @@ class TrainingData:
         mean_length = min(counts["tokens"] / counts["references"], max_length)
         return plan.DataSize(counts["images"], counts["references"], mean_length, max_length)
 
-    def choose_preparation(self, size: plan.DataSize, machine: plan.Machine) -> dict[str, Any]:
+    def choose_preparation(self, machine: plan.Machine) -> dict[str, Any]:
         """Values for the options of `osct prepare` that the user left open."""
         options = self._options
         if not self._source or is_data_folder(self._destination):
             return {}
         chosen: dict[str, Any] = {}
-        if not options.min_count:
-            chosen["min_count"] = plan.rarest_word(size.references)
+        if self._earlier or options.vocabulary not in (None, *VOCABULARIES):
+            earlier = self._earlier or open_vocabulary_model(str(options.vocabulary))
+            settled = asdict(with_extractor_of(earlier, options))
+            return {name: value for name, value in settled.items() if value != getattr(options, name)}
         if not (options.extractor or options.features):
             chosen["extractor"], image_size = plan.choose_extractor(len(self._images), machine)
             chosen["image_size"] = options.image_size or image_size
             chosen["extractor_precision"] = options.extractor_precision or "auto"
         return chosen
+
+    def describe_vocabulary(self) -> str:
+        ready = self._destination if is_data_folder(self._destination) else self._path
+        vocabulary = (
+            self._vocabulary(self._source)
+            if self._source and not is_data_folder(ready)
+            else DataFolder(ready).vocabulary
+        )
+        return f"Vocabulary: {len(vocabulary.ids):,} {'subwords' if vocabulary.subwords else 'words'}."
+
+    def _vocabulary(self, source: Source) -> Vocabulary:
+        if self._learned is None:
+            kind = self._options.vocabulary or "subwords"
+            if kind in VOCABULARIES:
+                references = sum(len(image.references) for image in self._images if image.split == "train")
+                min_count = self._options.min_count or plan.rarest_token(references, kind)
+                self._learned = source.learn_vocabulary(
+                    kind, min_count, self._earlier.vocabulary if self._earlier else None
+                )
+            else:
+                self._learned = source.reuse_vocabulary(open_vocabulary_model(kind))
+        return self._learned
 
     def check_destination(self) -> None:
         """A new RUN may have a DATA folder already, if that is this data."""
@@ -90,8 +127,8 @@ class TrainingData:
 
     def put_in_place(self, preparation: dict[str, Any]) -> None:
         if self._source and not is_data_folder(self._destination):
-            prepared = self._source.write(self._destination, replace(self._options, **preparation))
-            say(f"Prepared {self._destination}: {len(prepared.text.vocabulary):,} words in the vocabulary")
+            options = replace(self._options, **preparation)
+            self._source.write(self._destination, self._vocabulary(self._source), options)
         elif not self._source and self._destination.resolve() != self._path.resolve():
             if self._destination.is_symlink():
                 self._destination.unlink()
@@ -102,7 +139,7 @@ class TrainingData:
 def given_flags(options: Any) -> dict[str, Any]:
     """The fields of an options dataclass that are not at their defaults, by flag, and fit for JSON."""
     given = {
-        flag_of(field.name): getattr(options, field.name)
+        flag_of(field.name.rstrip("_")): getattr(options, field.name)
         for field in fields(options)
         if getattr(options, field.name) != field.default
     }

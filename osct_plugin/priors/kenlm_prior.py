@@ -33,7 +33,8 @@ class KenlmPrior(Prior):
                 "The KenLM model knows none of the DATA folder's words. "
                 "Estimate one on lower-case words, or with `osct estimate-lm`."
             )
-        if unknown:
+        # Subwords include the bytes, which no training text uses.
+        if unknown and "<0x00>" not in unknown:
             logger.warning(f"KenLM lacks {len(unknown):,} of the words, so it bans them: {some_of(unknown)}")
         self._known = [dictionary.index(word) for word in words if model.knows(word)]
         self._known += [dictionary.eos()] if model.has_full_stops else []

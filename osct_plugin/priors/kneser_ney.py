@@ -14,8 +14,8 @@ _NEVER = -99.0
 Ngram = tuple[str, ...]
 
 
-def arpa_lines(texts: Iterable[Sequence[str]], order: int) -> Iterator[str]:
-    """A model of tokenised texts, with no pruning."""
+def arpa_lines(texts: Iterable[Sequence[str]], order: int, marks: Sequence[str] = ()) -> Iterator[str]:
+    """A model of tokenised texts, with no pruning. `marks` are listed as unigrams that never occur."""
     counts = _adjusted_counts(texts, order)
     # The empty n-gram stands for the uniform distribution, over the words and the unknown word.
     probabilities: dict[Ngram, float] = {(): 1 / (len(counts[0]) + 1)}
@@ -33,7 +33,7 @@ def arpa_lines(texts: Iterable[Sequence[str]], order: int) -> Iterator[str]:
             probabilities[ngram] = own + backoffs[ngram[:-1]] * probabilities[ngram[1:]]
     probabilities[(UNKNOWN,)] = backoffs[()] * probabilities[()]
 
-    sections = [[(UNKNOWN,), (START,), *counts[0]], *counts[1:]]
+    sections = [[(UNKNOWN,), (START,), *((mark,) for mark in marks), *counts[0]], *counts[1:]]
     yield "\\data\\"
     yield from (f"ngram {size}={len(ngrams)}" for size, ngrams in enumerate(sections, start=1))
     for size, ngrams in enumerate(sections, start=1):

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from osct_plugin.priors.base import Allowed, Prior, parent_rows, prefixes_in_texts
-from osct_plugin.text.ptb import FULL_STOP
 from osct_plugin.text.vocabulary import UNWRITTEN
+
+_FULL_STOPS = (".", "。", "।")
 
 
 class NeuralPrior(Prior):
@@ -29,6 +30,10 @@ class NeuralPrior(Prior):
         self._model = models.build_model(cfg, task, from_checkpoint=True).eval().requires_grad_(False)
         self._model.load_state_dict(content["weights"])
         self._unwritten = torch.tensor(UNWRITTEN)
+        self._ends_sentence = torch.tensor(
+            [symbol.lstrip("▁") in _FULL_STOPS for symbol in dictionary.symbols]
+        )
+        self._ends_sentence[dictionary.eos()] = True
 
     def allowed(self, prefixes: Tensor, memory: dict[str, Any]) -> Allowed:
         if memory:
@@ -61,7 +66,7 @@ class NeuralPrior(Prior):
 
     def _lowest(self, probabilities: Tensor, prefixes: Tensor) -> Tensor:
         """The probability (rows, 1) that a word needs."""
-        boundary = (prefixes == self.dictionary.eos()) | (prefixes == self.dictionary.index(FULL_STOP))
+        boundary = self._ends_sentence.to(prefixes.device)[prefixes]
         into_sentence = (boundary.flip(1).cumsum(dim=1) == 0).sum(dim=1, keepdim=True)
         threshold = (self._threshold * torch.exp2(into_sentence.float())).clamp(max=self._cap)
         return threshold.minimum(probabilities.amax(dim=1, keepdim=True))

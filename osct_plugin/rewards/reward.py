@@ -1,60 +1,95 @@
-"""The reward: from a batch's sampled tokens to their scores."""
+"""The reward: a weighted sum of scores of a batch's sampled tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
+import torch
 from torch import Tensor
 
+from osct_plugin.metrics.overlap import rouge_l
 from osct_plugin.rewards.ngrams import EVALUATION_SIGMA, ReferenceNgrams, sentence_bleu
-from osct_plugin.rewards.words import WordIds
+from osct_plugin.rewards.spec import CIDER_ALONE, Term
+from osct_plugin.rewards.words import Samples, SegmentedWordIds, WordIds
 from osct_plugin.sources.example import Example
 from osct_plugin.text.segmenters import Segmenter
-from osct_plugin.text.vocabulary import WordVocabulary
+from osct_plugin.text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
 class RewardSettings:
     """The defaults give CIDEr-D as it is reported."""
 
+    terms: tuple[Term, ...] = CIDER_ALONE
     sigma: float = EVALUATION_SIGMA
     end_token: bool = False
-    bleu_weight: float = 0.0
+
+    def plus_bleu(self, weight: float) -> "RewardSettings":
+        if not weight:
+            return self
+        total = Term("bleu4", weight + sum(term.weight for term in self.terms if term.name == "bleu4"))
+        return replace(self, terms=(*(term for term in self.terms if term.name != "bleu4"), total))
 
     def signature(self, segmenter: Segmenter) -> str:
-        end_token = "yes" if self.end_token else "no"
-        cider = f"CIDEr-D|sigma:{self.sigma:g}|df:train"
-        return f"{cider}|bleu4:{self.bleu_weight:g}|end-token:{end_token}|tok:{segmenter.name}"
+        weights = {term.name: term.weight for term in self.terms}
+        parts = ["CIDEr-D", f"sigma:{self.sigma:g}", "df:train", f"bleu4:{weights.get('bleu4', 0):g}"]
+        parts += [f"end-token:{'yes' if self.end_token else 'no'}", segmenter.signature]
+        if self.terms != CIDER_ALONE:
+            parts.append("sum:" + ",".join(f"{name}={weight:g}" for name, weight in weights.items()))
+        return "|".join(parts)
 
 
 class Reward:
-    """Scores samples against the references of one split."""
+    """Scores samples against the examples of one split."""
 
-    on_device = True
-    """Whether it never makes the host wait, so that it can be part of a CUDA graph."""
-    padding = ReferenceNgrams.PADDING
+    padding: ClassVar = ReferenceNgrams.PADDING | {"rows": (0, 0)}
 
-    def __init__(
-        self,
-        settings: RewardSettings,
-        examples: Sequence[Example],
-        vocabulary: WordVocabulary,
-        segmenter: Segmenter,
-    ) -> None:
-        self.settings, self.word_ids = settings, WordIds(vocabulary, settings.end_token)
+    def __init__(self, settings: RewardSettings, examples: Sequence[Example], vocabulary: Vocabulary) -> None:
+        self.settings, self._examples, self._vocabulary = settings, examples, vocabulary
+        self.word_ids = (SegmentedWordIds if vocabulary.subwords else WordIds)(vocabulary, settings.end_token)
+        segment = vocabulary.segmenter.words
         references = [
-            [self.word_ids.of_reference(segmenter.words(text)) for text in example.references]
-            for example in examples
+            [self.word_ids.of_reference(segment(text)) for text in one.references] for one in examples
         ]
-        self.ngrams = ReferenceNgrams(references, len(self.word_ids))
+        self.ngrams = ReferenceNgrams(references, self.word_ids.limit)
+        self.on_device = self.word_ids.on_device and all(
+            term.name in ("cider", "bleu4") for term in settings.terms
+        )
+        """Whether it never makes the host wait, so that it can be part of a CUDA graph."""
 
     def batch(self, rows: Sequence[int]) -> dict[str, Tensor]:
         """What it will need to score these examples. The loader puts this in the batch, as "references"."""
-        return self.ngrams.select(rows)
+        return self.ngrams.select(rows) | {"rows": torch.tensor(rows)}
 
-    def __call__(self, tokens: Tensor, batch: dict[str, Tensor]) -> Tensor:
-        """The scores (images, samples) of tokens (images, samples, length)."""
-        words = self.word_ids.of_tokens(tokens)
-        rewards = self.ngrams.cider(words, batch, self.settings.sigma)
-        if self.settings.bleu_weight:
-            rewards = rewards + self.settings.bleu_weight * sentence_bleu(words, batch)
-        return rewards
+    def __call__(
+        self, tokens: Tensor, batch: dict[str, Tensor], parts: dict[str, Tensor] | None = None
+    ) -> Tensor:
+        """The scores (images, samples) of tokens (images, samples, length).
+
+        Args:
+            parts: receives each term's own scores and, in English, "bad_endings".
+        """
+        samples = Samples(tokens, self._vocabulary)
+        words = self.word_ids.of_samples(samples)
+        scores = {term.name: self._score(term, samples, words, batch) for term in self.settings.terms}
+        if parts is not None:
+            parts.update(scores)
+            if self._vocabulary.segmenter.is_english:
+                parts["bad_endings"] = self.word_ids.ends_badly(samples)
+        return torch.stack([term.weight * scores[term.name] for term in self.settings.terms]).sum(dim=0)
+
+    def _score(self, term: Term, samples: Samples, words: Tensor, batch: dict[str, Tensor]) -> Tensor:
+        if term.name == "cider":
+            return self.ngrams.cider(words, batch, self.settings.sigma)
+        if term.name == "bleu4":
+            return sentence_bleu(words, batch)
+        rows = batch["rows"].tolist()
+        owners = [row for row in rows for _ in range(samples.tokens.size(1))]
+        if term.function:
+            return samples.as_grid(term.function(samples.texts, [self._examples[row] for row in owners]))
+        references = {
+            row: [*map(self._vocabulary.segmenter.words, self._examples[row].references)] for row in rows
+        }
+        return samples.as_grid(
+            [rouge_l(text, references[row]) for text, row in zip(samples.words, owners, strict=True)]
+        )

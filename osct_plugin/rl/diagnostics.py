@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from osct_plugin.history import logged_name
 from osct_plugin.text.vocabulary import END, PAD
 
 logger = logging.getLogger(__name__)
@@ -29,12 +30,12 @@ _COUNTED_OVER = {
     "bad_endings": "samples",
 }
 _PRIOR_COUNTED_OVER = dict.fromkeys(("allowed_words", "backed_off", "fallbacks"), "constrained")
+TERM = "term:"
+"""Before the name of a reward's term, among the sums."""
 _IN_PERCENT = ("alike", "weight_ess", "cut", "bad_endings", "backed_off", "fallbacks")
 
 
-def sample_sums(
-    tokens: Tensor, rewards: Tensor, baseline: Tensor, ends_badly: Tensor
-) -> dict[str, Tensor | int]:
+def sample_sums(tokens: Tensor, rewards: Tensor, baseline: Tensor) -> dict[str, Tensor | int]:
     """Sums over all the texts (images, samples, length) that were drawn. A greedy baseline is (images, 1)."""
     advantage = rewards - baseline
     # A lone sample has only its baseline to be like.
@@ -49,8 +50,14 @@ def sample_sums(
         "alike": (spread < 1e-5).sum(),
         "length": (tokens != PAD).sum(),
         "cut": (tokens != END).all(dim=2).sum(),
-        "bad_endings": ends_badly.sum(),
     }
+
+
+def term_sums(parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Sums of a `Reward`'s parts (images, samples). CIDEr alone is the reward, which is logged anyway."""
+    terms = parts.keys() - {"bad_endings"}
+    sums = {name if name not in terms else TERM + name: part.sum() for name, part in parts.items()}
+    return {name: total for name, total in sums.items() if terms != {"cider"} or name == "bad_endings"}
 
 
 def policy_sums(entropy: Tensor, kl: Tensor, mask: Tensor, weight: Tensor) -> dict[str, Tensor | int]:
@@ -79,7 +86,12 @@ def summed(logs: Sequence[Mapping[str, Any]]) -> dict[str, float]:
 
 def figures(sums: Mapping[str, float]) -> dict[str, tuple[float, float]]:
     """Each figure, with the count that it is a mean over."""
-    return _means(sums, _COUNTED_OVER) | prior_figures(sums)
+    terms = {
+        logged_name(name.removeprefix(TERM)): (total / sums["samples"], sums["samples"])
+        for name, total in sums.items()
+        if name.startswith(TERM)
+    }
+    return _means(sums, _COUNTED_OVER) | terms | prior_figures(sums)
 
 
 def prior_figures(sums: Mapping[str, float]) -> dict[str, tuple[float, float]]:
@@ -91,6 +103,7 @@ def _means(sums: Mapping[str, float], counted_over: Mapping[str, str]) -> dict[s
     return {
         name: ((100 if name in _IN_PERCENT else 1) * sums[name] / sums[over], sums[over])
         for name, over in counted_over.items()
+        if name in sums
     }
 
 
@@ -131,9 +144,10 @@ class Monitor:
                 "so RL has no signal. "
                 "Try a higher --policy-temperature, a lower --lr or --rl-weight, or an earlier warm start."
             )
-        if mean["bad_endings"] > 20 or mean["cut"] > 50:
+        bad_endings = mean.get("bad_endings", 0)
+        if bad_endings > 20 or mean["cut"] > 50:
             problems["endings"] = (
-                f"The text has collapsed: {mean['bad_endings']:.0f}% of samples end on a word like 'with' or "
+                f"The text has collapsed: {bad_endings:.0f}% of samples end on a word like 'with' or "
                 f"'a', and {mean['cut']:.0f}% run into the length limit. "
                 "Try a lower --rl-weight, with the end token in the reward."
             )

@@ -1,8 +1,11 @@
 """An example: what one text is written for, with the references that it is judged against."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from osct_plugin.errors import UserError
+from osct_plugin.text.segmenters import ENGLISH, Segmenter
+from osct_plugin.text.vocabulary import Vocabulary
 
 SPLITS = ("train", "valid", "test")
 RESTVAL = "restval"
@@ -11,12 +14,36 @@ SPLIT_NAMES = {name: name for name in (*SPLITS, RESTVAL)} | {"training": "train"
 SPLIT_NAMES |= dict.fromkeys(("val", "dev", "validation", "validate"), "valid")
 
 
+class Fields(dict[str, Any]):
+    """A source's other columns. A nested one is both `fields["a"]["b"]` and `fields["a.b"]`."""
+
+    def __missing__(self, name: str) -> Any:
+        outer, dot, inner = name.partition(".")
+        if not dot or not isinstance(super().get(outer), dict):
+            raise KeyError(name)
+        return Fields(self[outer])[inner]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+
 @dataclass
 class Example:
     id: str
     references: list[str] = field(default_factory=list)
-    file: str | None = None
+    """As they were written."""
+    images: list[str] = field(default_factory=list)
+    """The names that the source gives, and once the photos have been found, their paths."""
     split: str | None = None
+    fields: Fields = field(default_factory=Fields)
+
+    @property
+    def image_names(self) -> list[str]:
+        """A source that names no file names its photo by the id."""
+        return self.images or [self.id]
 
 
 def split_named(name: str, place: str) -> str:
@@ -33,3 +60,6 @@ class References:
     images: dict[str, Example]
     """By id, in row order."""
     training_texts: list[str]
+    segmenter: Segmenter = ENGLISH
+    vocabulary: Vocabulary | None = None
+    """A DATA folder's."""

@@ -3,23 +3,35 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os.path import commonprefix
 from pathlib import Path
 
 from osct_plugin.errors import UserError, some_of
 from osct_plugin.sources.captions.discovery import read_rows
 from osct_plugin.sources.captions.record import Columns, checked, clean
-from osct_plugin.sources.example import Example
+from osct_plugin.sources.example import Example, References
 from osct_plugin.sources.image_names import grouped, is_photo, stem
 from osct_plugin.sources.text_files import numbered_lines, read_text
-from osct_plugin.text.ptb import model_tokens
+from osct_plugin.text.segmenters import Segmenter
 
 logger = logging.getLogger(__name__)
 
 _HYPOTHESIS = re.compile(r"H-(\d+)\t[^\t]*(?:\t(.*))?")
 _TARGET = re.compile(r"^T-(\d+)\t(.*)", re.MULTILINE)
 _FOOTER = re.compile(r"^Generate (\w+) with beam=", re.MULTILINE)
+
+
+class Texts(dict[str, str]):
+    """One system's texts by example id, as its file has them."""
+
+    def __init__(self, texts: Mapping[str, str], polish: Callable[[str], str] = str) -> None:
+        super().__init__(texts)
+        self._polish = polish
+
+    def printed(self, key: str) -> str:
+        """As `osct caption` would print it. Only text that a model wrote as tokens differs."""
+        return self._polish(self[key])
 
 
 class HypothesisFile:
@@ -31,23 +43,25 @@ class HypothesisFile:
         footer = _FOOTER.search(self._text)
         self.split = footer[1] if footer else None
 
-    def captions(self, references: Mapping[str, Example]) -> dict[str, str]:
-        """Each image's caption, given the images by id, in row order."""
-        captions = self._generated(references) if self.by_row else self._listed(references)
+    def texts(self, references: References) -> Texts:
+        """Each example's text, by its id."""
+        examples = references.images
+        captions = self._generated(references) if self.by_row else self._listed(examples)
         if not captions:
             raise UserError(f"{self.path} holds no captions. Check the path.")
-        if unknown := sorted(captions.keys() - references.keys()):
+        if unknown := sorted(captions.keys() - examples.keys()):
             raise UserError(
                 f"{self.path} has captions for {len(unknown):,} images without references: "
                 f"{some_of(unknown)}. Check --references and --split."
             )
-        return captions
+        vocabulary = references.vocabulary if self.by_row else None
+        return Texts(captions, vocabulary.polish if vocabulary else str)
 
-    def _generated(self, references: Mapping[str, Example]) -> dict[str, str]:
-        ids, targets = list(references), _TARGET.findall(self._text)
+    def _generated(self, references: References) -> dict[str, str]:
+        ids, targets = list(references.images), _TARGET.findall(self._text)
         self._refuse_repeats([row for row, _ in targets], "rows")
-        known = [(text, references[ids[int(row)]]) for row, text in targets if int(row) < len(ids)]
-        if not all(_shows(text, example.references[0]) for text, example in known):
+        known = [(text, references.images[ids[int(row)]]) for row, text in targets if int(row) < len(ids)]
+        if not all(_shows(text, example.references[0], references.segmenter) for text, example in known):
             logger.warning(
                 "The T- lines of %s are not these references, so its scores may be meaningless. "
                 "Was it generated from another DATA folder or split?",
@@ -71,7 +85,7 @@ class HypothesisFile:
         if not any(key in references for key, _ in pairs):
             # `osct caption` knows a photo, or an array, by its path alone.
             ids = list(references)
-            named = grouped((image.file or image.id for image in references.values()), stem)
+            named = grouped((image.image_names[0] for image in references.values()), stem)
             sole = {name: ids[row] for name, (row, *others) in named.items() if not others}
             as_photos = [re.sub(r"\.np[yz]$", ".jpg", key) for key, _ in pairs]
             pairs = [
@@ -86,10 +100,11 @@ class HypothesisFile:
             raise UserError(f"{self.path} repeats these {what}: {some_of(repeated)}. Keep one text for each.")
 
 
-def _shows(target: str, reference: str) -> bool:
+def _shows(target: str, reference: str, segmenter: Segmenter) -> bool:
     """Whether a T- line is this reference, which fairseq prints cut and with its unknown words masked."""
-    pairs = zip(target.split(), model_tokens(reference), strict=False)
-    return all(shown in (token, "<<unk>>") for shown, token in pairs)
+    pairs = zip(target.split(), segmenter.tokens(reference), strict=False)
+    as_words = all(shown in (token, "<<unk>>") for shown, token in pairs)
+    return as_words or "".join(reference.split()).startswith("".join(target.split()).rstrip("\ufffd"))
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:

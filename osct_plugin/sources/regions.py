@@ -37,6 +37,13 @@ class FeatureSource:
     """What it reads. Work resumes only if none of these has changed."""
 
 
+def joined_regions(images: Sequence[Regions]) -> Regions:
+    """A model sees an example's images as one set of regions."""
+    boxes = [image.boxes for image in images if image.boxes is not None]
+    features = np.concatenate([image.features for image in images])
+    return Regions(features, np.concatenate(boxes) if len(boxes) == len(images) else None, images[0].size)
+
+
 def check_shape(count: int, width: int, place: str) -> None:
     require(
         0 < count <= limits.REGIONS and 0 < count * width <= limits.VALUES_IN_AN_IMAGE,

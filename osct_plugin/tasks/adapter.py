@@ -8,7 +8,7 @@ from fairseq.criterions import CRITERION_REGISTRY
 from fairseq.data import Dictionary
 from omegaconf import OmegaConf
 
-from osct_plugin.text.vocabulary import WordVocabulary
+from osct_plugin.text.vocabulary import Vocabulary
 
 
 def set_flag_defaults(parser: ArgumentParser) -> None:
@@ -42,8 +42,19 @@ def mend_training_config(cfg: Any) -> None:
     cfg.checkpoint.load_checkpoint_on_all_dp_ranks = True
 
 
-def dictionary_of(vocabulary: WordVocabulary) -> Dictionary:
-    dictionary = Dictionary()
+def dictionary_of(vocabulary: Vocabulary) -> Dictionary:
+    dictionary = _SpellingDictionary(vocabulary) if vocabulary.subwords else Dictionary()
     for symbol in vocabulary.symbols:
         dictionary.add_symbol(symbol)
     return dictionary
+
+
+class _SpellingDictionary(Dictionary):
+    """fairseq's commands print what `string` gives, which would be the pieces with spaces between."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self._vocabulary = vocabulary
+
+    def string(self, tensor: Any, *args: Any, **kwargs: Any) -> str:
+        return "\n".join(map(self._vocabulary.spell, torch.atleast_2d(torch.as_tensor(tensor)).tolist()))

@@ -26,7 +26,7 @@ class CaptionLanguageModelling(LanguageModelingTask):
 
     @classmethod
     def setup_dictionary(cls, args: Any, **kwargs: Any) -> tuple[Dictionary, Dictionary]:
-        dictionary = dictionary_of(DataFolder(Path(args.data or "")).vocabulary())
+        dictionary = dictionary_of(DataFolder(Path(args.data or "")).vocabulary)
         return dictionary, dictionary
 
     def has_sharded_data(self, split: str) -> bool:
@@ -35,7 +35,7 @@ class CaptionLanguageModelling(LanguageModelingTask):
     def load_dataset(self, split: str, **kwargs: Any) -> None:
         """An item is one reference, which starts from the end token as a captioner's text does."""
         folder = DataFolder(Path(self.args.data))
-        encode = folder.vocabulary().encode
+        encode = folder.vocabulary.encode
         texts = [[*encode(text), END] for example in folder.examples(split) for text in example.references]
         sizes = np.array([*map(len, texts)])
         tokens = torch.tensor([*chain.from_iterable(texts)]).split(sizes.tolist())

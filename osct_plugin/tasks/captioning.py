@@ -20,6 +20,7 @@ from osct_plugin.errors import UserError, require
 from osct_plugin.models.base import Captioner
 from osct_plugin.options import option
 from osct_plugin.rewards.reward import Reward, RewardSettings
+from osct_plugin.rewards.spec import parse_reward
 from osct_plugin.rl import diagnostics
 from osct_plugin.rl.behaviour import BehaviourPolicy
 from osct_plugin.tasks import adapter, checkpoints
@@ -30,7 +31,6 @@ from osct_plugin.tasks.prior_options import Constraints, PriorConfig
 from osct_plugin.tasks.training_run import RlNeeds, TrainingRun
 from osct_plugin.tasks.updates import Updater
 from osct_plugin.tasks.validation import Validator
-from osct_plugin.text.segmenters import ENGLISH
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,11 @@ PRECISIONS: Any = ChoiceEnum(["auto", "bfloat16", "float32"])
 @dataclass
 class CaptioningConfig(PriorConfig, PacingConfig):
     data: str = option(MISSING, "a DATA folder from `osct prepare`")
+    reward: Optional[str] = option(
+        None,
+        "a sum, as NAME=WEIGHT,NAME: cider (the default), bleu4, rouge_l or FILE.py:FUNCTION",
+    )
+    feature_noise: float = option(0.0, "in training, add noise of this many times each feature's deviation")
     precision: PRECISIONS = option(
         "auto", "of training's matrix products; auto is bfloat16 where the hardware has it, else float32"
     )
@@ -59,7 +64,7 @@ class CaptioningTask(DecodingTask):
         folder = DataFolder(Path(cfg.data))
         with folder.reading(FEATURES) as path:
             self.features = FeatureFile(path)
-        super().__init__(cfg, folder.vocabulary(), self.features.width, folder.manifest.max_length)
+        super().__init__(cfg, folder.vocabulary, self.features.width, folder.manifest.max_length)
         self.examples = cache(folder.examples)
         self.data_description = checkpoints.describe_data(folder.manifest, self.vocabulary)
         self.validation_cider: float | None = None
@@ -97,8 +102,10 @@ class CaptioningTask(DecodingTask):
     def load_dataset(self, split: str, **kwargs: Any) -> None:
         """Cross-entropy trains on each reference, with no reward. RL and validation take each image once."""
         examples, training = self.examples(split), adapter.is_training_split(kwargs)
-        settings = (self.rl and self.rl.reward) if training else RewardSettings()
-        scorer = Reward(settings, examples, self.vocabulary, ENGLISH) if settings else None
+        # Outside training, fairseq may have taken the config from a checkpoint.
+        terms = self.run.terms if self.run else parse_reward(self.cfg.reward, import_functions=False)
+        settings = (self.rl and self.rl.reward(terms)) if training else RewardSettings(terms)
+        scorer = Reward(settings, examples, self.vocabulary) if settings else None
         dataset = CaptionDataset(
             split, examples, self.features, self.vocabulary, self.max_length, scorer, training
         )
@@ -129,7 +136,7 @@ class CaptioningTask(DecodingTask):
                 "Give its checkpoint to --behaviour-path, and train another --arch.",
             )
             self.behaviour = self.run.begin_rl(self.rl, self.restore_model)
-            logger.info(f"reward: {self.rl.reward.signature(ENGLISH)}")
+            logger.info(f"reward: {self.rl.reward(self.run.terms).signature(self.vocabulary.segmenter)}")
         # Made now, so that a mistake in its flags shows before the first validation.
         self.validator = Validator(
             self.vocabulary, self._training_texts(), self.constraints.evaluation, self.cfg.perplexity_lm
@@ -141,6 +148,8 @@ class CaptioningTask(DecodingTask):
         state["prior"] = self.constraints.to_carry()
         if self.behaviour and self.behaviour.tracks:
             state["tracking_policy"] = self.behaviour.state_dict()
+        if self.run:
+            state |= {"validation": self.run.validation, "tuned": bool(self.run.start.get("tuned"))}
         if self.run and self.run.pacer:
             state["pacing"] = self.run.pacer.state_dict()
         return state

@@ -9,23 +9,33 @@ from fairseq.data import Dictionary
 
 from osct_plugin.data.folder import DICTIONARY, Manifest
 from osct_plugin.errors import UserError, require
-from osct_plugin.text.vocabulary import WordVocabulary
+from osct_plugin.text.segmenters import stored_segmenter
+from osct_plugin.text.subwords import restore_vocabulary
+from osct_plugin.text.vocabulary import Vocabulary
 
-FORMAT = 1
+FORMAT = 2
 LM_FORMAT = 1
-_REMEDY = "Use the DATA folder that it was trained on, or train it again on this one."
+_REMEDY = "Use the DATA folder that it was trained on, or tune it on this one with `osct train --from`."
 
 
-def describe_data(manifest: Manifest, vocabulary: WordVocabulary) -> dict[str, Any]:
+def describe_data(manifest: Manifest, vocabulary: Vocabulary) -> dict[str, Any]:
     """The part of a checkpoint's `task_state` that makes it usable alone, in plain lists and dicts."""
     return {
         "osct_format": FORMAT,
         "vocabulary": vocabulary.symbols,
+        "subwords": vocabulary.subwords,
         "tokeniser": manifest.tokeniser,
+        "language": manifest.language,
         "extractor": manifest.extractor,
         "feature_width": manifest.feature_width,
         "max_length": manifest.max_length,
     }
+
+
+def vocabulary_of(task_state: dict[str, Any]) -> Vocabulary:
+    """Format 1 has neither subwords nor a language."""
+    segmenter = stored_segmenter(task_state["tokeniser"], task_state.get("language"))
+    return restore_vocabulary(task_state["vocabulary"], task_state.get("subwords"), segmenter)
 
 
 def open_checkpoint(path: str | Path, flag: str, data: dict[str, Any]) -> dict[str, Any]:
@@ -96,19 +106,28 @@ def _check_format(recorded: dict[str, Any], name: str) -> None:
 def check_same_data(recorded: dict[str, Any], data: dict[str, Any], name: str) -> None:
     _check_format(recorded, name)
     _check_vocabulary(recorded["vocabulary"], data["vocabulary"], name)
-    trained_on, given = recorded["extractor"], data["extractor"]
+    if not data["subwords"] and recorded["tokeniser"] != data["tokeniser"]:
+        _refuse_other("tokeniser", recorded["tokeniser"], data["tokeniser"], name)
+    check_same_features(recorded, data, name)
+
+
+def check_same_features(recorded: dict[str, Any], data: dict[str, Any], name: str) -> None:
+    # The precision changes only the rounding.
+    trained_on, given = ({**state["extractor"], "precision": None} for state in (recorded, data))
     if trained_on.get("imported") and given.get("imported"):
         require(
             trained_on == given,
             f"{name} was trained on the features {trained_on['name']}, and DATA has {given['name']}. "
             f"{_REMEDY} If one extractor made both, give --extractor {trained_on['name']}.",
         )
-    for key in ("tokeniser", "extractor", "feature_width"):
-        if recorded[key] != data[key]:
-            raise UserError(
-                f"{name} has another {key.replace('_', ' ')} than the DATA folder: "
-                f"{recorded[key]} against {data[key]}. {_REMEDY}"
-            )
+    if trained_on != given:
+        _refuse_other("extractor", recorded["extractor"], data["extractor"], name)
+    if recorded["feature_width"] != data["feature_width"]:
+        _refuse_other("feature width", recorded["feature_width"], data["feature_width"], name)
+
+
+def _refuse_other(what: str, recorded: object, given: object, name: str) -> None:
+    raise UserError(f"{name} has another {what} than the DATA folder: {recorded} against {given}. {_REMEDY}")
 
 
 def shared_prior(states: list[dict[str, Any]], chosen: str | None) -> dict[str, Any] | None:
@@ -155,6 +174,12 @@ def check_fits_run(checkpoint: dict[str, Any], cfg: Any, resumes: bool) -> None:
             f"This would resume a run of --criterion {trained['criterion']['_name']}. To start "
             f"{cfg.criterion._name} from it, use --finetune-from-model and a new --save-dir."
         )
+    metric = trained["checkpoint"]["best_checkpoint_metric"] if resumes else None
+    require(
+        metric in (None, cfg.checkpoint.best_checkpoint_metric),
+        f"This would resume a run whose best checkpoint has the best {metric}, and a score of another kind "
+        f"cannot be compared with it. Give --best-checkpoint-metric {metric}, or use a new --save-dir.",
+    )
     sizes = {key: value for key, value in trained["model"].items() if key != "dropout"}
     if any(key not in cfg.model or cfg.model[key] != value for key, value in sizes.items()):
         arch = sizes.pop("_name")

@@ -11,7 +11,7 @@ from torch import Tensor
 from osct_plugin.data.features import FeatureFile
 from osct_plugin.rewards.reward import Reward
 from osct_plugin.sources.example import Example
-from osct_plugin.text.vocabulary import END, PAD, WordVocabulary
+from osct_plugin.text.vocabulary import END, PAD, Vocabulary
 
 
 def _stacked(arrays: list[np.ndarray], padding: int) -> Tensor:
@@ -38,7 +38,7 @@ class CaptionDataset(FairseqDataset):
         split: str,
         examples: Sequence[Example],
         features: FeatureFile,
-        vocabulary: WordVocabulary,
+        vocabulary: Vocabulary,
         max_length: int,
         scorer: Reward | None = None,
         training: bool = False,

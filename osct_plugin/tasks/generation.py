@@ -18,7 +18,7 @@ from osct_plugin.priors.search import SearchHook, without_fillers
 from osct_plugin.rl import diagnostics
 from osct_plugin.tasks.adapter import dictionary_of
 from osct_plugin.tasks.prior_options import Constraints
-from osct_plugin.text.vocabulary import PAD, WordVocabulary
+from osct_plugin.text.vocabulary import PAD, Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ Hypotheses = list[list[dict[str, Tensor]]]
 class DecodingTask(FairseqTask):
     """The part of a task that builds models and generates. A subclass gives the constraints."""
 
-    def __init__(self, cfg: Any, vocabulary: WordVocabulary, feature_width: int, max_length: int) -> None:
+    def __init__(self, cfg: Any, vocabulary: Vocabulary, feature_width: int, max_length: int) -> None:
         super().__init__(cfg)
         self.vocabulary, self.feature_width, self.max_length = vocabulary, feature_width, max_length
         self._dictionary = dictionary_of(vocabulary)

@@ -17,7 +17,7 @@ from osct_plugin.sources.captions.record import checked
 from osct_plugin.sources.text_files import numbered_lines, read_text
 from osct_plugin.tasks.checkpoints import open_language_model
 from osct_plugin.text.language_model import LanguageModel
-from osct_plugin.text.vocabulary import WordVocabulary
+from osct_plugin.text.vocabulary import Vocabulary
 
 Settings = dict[str, Any]
 TrainingTexts = Callable[[], Iterable[str]]
@@ -26,7 +26,7 @@ TrainingTexts = Callable[[], Iterable[str]]
 @dataclass(frozen=True)
 class PriorSource:
     dictionary: Dictionary
-    vocabulary: WordVocabulary
+    vocabulary: Vocabulary
     settings: Settings
     content: dict[str, Any] | None
     """This prior's `content`, if the checkpoint carries it."""
@@ -76,6 +76,7 @@ def _kenlm(source: PriorSource) -> Prior:
         bool(path), "--prior kenlm needs --prior-path: an ARPA or binary model. `osct estimate-lm` makes one."
     )
     model = LanguageModel.from_bytes(content["file"].numpy()) if content else LanguageModel(Path(path))
+    model.check_is_over(source.vocabulary)
     return KenlmPrior(source.dictionary, model, source.settings["prior_threshold"])
 
 

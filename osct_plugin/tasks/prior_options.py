@@ -14,7 +14,7 @@ from osct_plugin.priors.settings import RULE_DEFAULTS, PriorSettings
 from osct_plugin.tasks import prior_builders
 from osct_plugin.tasks.adapter import dictionary_of
 from osct_plugin.tasks.prior_builders import PriorSource, Settings, TrainingTexts
-from osct_plugin.text.vocabulary import WordVocabulary
+from osct_plugin.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Constraints:
     def __init__(
         self,
         cfg: PriorConfig,
-        vocabulary: WordVocabulary,
+        vocabulary: Vocabulary,
         training_texts: TrainingTexts,
         carried: dict[str, Any] | None,
         default_prior: str = "none",

@@ -13,14 +13,16 @@ from fairseq import metrics
 
 from osct_plugin import history
 from osct_plugin.errors import UserError
+from osct_plugin.metrics import collapse
 from osct_plugin.models.base import Captioner
 from osct_plugin.rewards.reward import RewardSettings
+from osct_plugin.rewards.spec import CIDER_ALONE, Term, parse_reward
 from osct_plugin.rl import diagnostics
 from osct_plugin.rl.behaviour import BehaviourPolicy
 from osct_plugin.tasks import adapter, checkpoints
 from osct_plugin.tasks.flags import check_training_flags
 from osct_plugin.tasks.pacing import Pacer
-from osct_plugin.tasks.validation import FIGURES
+from osct_plugin.tasks.validation import FIGURES, term_figures
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +31,15 @@ logger = logging.getLogger(__name__)
 class RlNeeds:
     """What an RL criterion asks of the task."""
 
-    reward: RewardSettings
+    sigma: float
+    end_token: bool
+    bleu_weight: float
     default_prior: str
     behaviour_path: str | None = None
     tracking_rate: float | None = None
+
+    def reward(self, terms: tuple[Term, ...]) -> RewardSettings:
+        return RewardSettings(terms, self.sigma, self.end_token).plus_bleu(self.bleu_weight)
 
 
 class TrainingRun:
@@ -40,7 +47,8 @@ class TrainingRun:
 
     def __init__(self, cfg: Any, data_description: dict[str, Any]) -> None:
         """Take the whole config of the command."""
-        check_training_flags(cfg)
+        self.terms = parse_reward(cfg.task.reward)
+        check_training_flags(cfg, term_figures(self.terms))
         adapter.mend_training_config(cfg)
         self._cfg, self._data_description = cfg, data_description
         checkpoint, self.resumes = checkpoints.starting_checkpoint(cfg.checkpoint, data_description)
@@ -59,7 +67,12 @@ class TrainingRun:
             raise SystemExit(0)
         self._window_sums: Counter[str] = Counter()
         self._history_begun = False
-        self._monitor = diagnostics.Monitor(self._warm_start_cider and self._warm_start_cider / 100)
+        # A reward of other terms is on another scale.
+        comparable = self._warm_start_cider if self.terms == CIDER_ALONE else None
+        self._monitor = diagnostics.Monitor(comparable and comparable / 100)
+        self.validation: dict[str, float] = {}
+        """The latest figures."""
+        self._warned_of_collapse = False
 
     def begin_rl(self, needs: RlNeeds, restore_model: Callable[..., Captioner]) -> BehaviourPolicy | None:
         if not self.start:
@@ -93,7 +106,7 @@ class TrainingRun:
         """A curve starts at the warm start's score, unless a prior now changes how that is measured."""
         before = self.start.get("prior")
         if self._warm_start_cider and (prior and prior["settings"]) == (before and before["settings"]):
-            self._record("valid", {"cider": self._warm_start_cider})
+            self._record("valid", {**self.start.get("validation", {}), "cider": self._warm_start_cider})
 
     def note_rl_update(self, sums: dict[str, float]) -> None:
         self._monitor.observe(sums)
@@ -104,7 +117,14 @@ class TrainingRun:
             self._window_sums.clear()
 
     def note_validation(self, stats: dict[str, Any]) -> None:
-        self._record("valid", {name: float(stats[name]) for name in FIGURES if name in stats})
+        names = (*FIGURES, *term_figures(self.terms))
+        self.validation = {name: float(stats[name]) for name in names if name in stats}
+        self._record("valid", self.validation)
+        if self._history_begun and not self._warned_of_collapse:
+            past = history.read_history(Path(self._cfg.checkpoint.save_dir, history.FILE))
+            if problem := collapse.find_collapse(past):
+                logger.warning(f"{problem} {collapse.REMEDY}")
+                self._warned_of_collapse = True
         if self.pacer:
             self.pacer.after_validation(float(stats[self._cfg.checkpoint.best_checkpoint_metric]))
 
@@ -118,6 +138,9 @@ class TrainingRun:
                 path.unlink(missing_ok=True)
             data = os.path.relpath(Path(cfg.task.data).resolve(), path.parent.resolve())
             run = {"arch": cfg.model._name, "criterion": cfg.criterion._name, "data": data}
+            run["metric"] = cfg.checkpoint.best_checkpoint_metric
+            run["functions"] = [term.name for term in self.terms if term.function]
+            run["tuned"] = bool(self.start.get("tuned"))
             history.append(path, {"kind": "run", "format": history.FORMAT, **run})
             self._history_begun = True
         # Both of fairseq's meters are kept in checkpoints. Its clock counts updates, and not validation.

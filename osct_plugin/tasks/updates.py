@@ -17,6 +17,7 @@ from osct_plugin.text.vocabulary import PAD
 logger = logging.getLogger(__name__)
 
 _PADDING: dict[str, tuple[float, int]] = {"features": (0, 1), "padding_mask": (True, 1), "target": (0, 0)}
+_SCORED_PADDING: dict[str, tuple[float, int]] = {"texts": (PAD, 2), "scores": (0, 0)}
 
 
 def can_capture(device: torch.device) -> bool:
@@ -27,6 +28,7 @@ class Updater:
     def __init__(self, cfg: Any, model: Any, criterion: Any, optimiser: Any, scorer: Reward | None) -> None:
         """Take the task's config, and what the trainer hands to `train_step`, and any reward."""
         self._model, self._criterion, self.optimiser = model, criterion, optimiser
+        self._feature_noise = cfg.feature_noise
         self._behaviour = getattr(criterion, "behaviour", None)
         weights = next(model.parameters())
         self._device = weights.device
@@ -41,13 +43,17 @@ class Updater:
                 speed.keep_freed_memory()
 
         self._replayed: ReplayedPass | None = None
+        self._replayed_draw: ReplayedPass | None = None
         self._split, self._total_scale = "", 0.0
         models = [model, self._behaviour.model] if self._behaviour else [model]
         self._trained = [part for model in models for part in model.parameters() if part.requires_grad]
         if scorer and can_capture(self._device) and not (cfg.eager or scales_loss):
             constraints = criterion.constraints.sampling, criterion.constraints.baseline
-            if scorer.on_device and all(constraint.capturable for constraint in constraints if constraint):
-                self._replayed = ReplayedPass(self._gradients, _PADDING | scorer.padding)
+            if all(constraint.capturable for constraint in constraints if constraint):
+                padding = _PADDING | (scorer.padding if scorer.on_device else _SCORED_PADDING)
+                self._replayed = ReplayedPass(self._gradients, padding)
+                # A reward that makes texts runs on the host, between a graph that draws and one that learns.
+                self._replayed_draw = None if scorer.on_device else ReplayedPass(self._draw, _PADDING)
         precision = str(self._autocast or weights.dtype).removeprefix("torch.")
         self.description = f"{precision}, as a CUDA graph" if self._replayed else precision
         logger.info(f"updates run in {self.description}")
@@ -57,6 +63,8 @@ class Updater:
         if distributed.is_initialized():
             # fairseq seeds every rank alike, so they would all draw the same noise.
             torch.manual_seed(int(torch.randint(2**31, ())) + distributed.get_rank())
+        if self._feature_noise:
+            sample = sample | {"net_input": with_noise(sample["net_input"], self._feature_noise)}
         self._total_scale += _loss_scale(self.optimiser)
         if self._replayed:
             return self._replay(self._replayed, sample, ignore_grad)
@@ -69,8 +77,11 @@ class Updater:
             self._behaviour.step(self.optimiser.get_lr(), self._total_scale)
         self._total_scale = 0.0
 
+    def _precision(self) -> torch.autocast:
+        return torch.autocast(self._device.type, self._autocast, enabled=self._autocast is not None)
+
     def _forward(self, sample: dict[str, Any]) -> tuple[Tensor, Any, dict[str, Any]]:
-        with torch.autocast(self._device.type, self._autocast, enabled=self._autocast is not None):
+        with self._precision():
             return self._criterion(self._model, sample)
 
     def _replay(
@@ -80,24 +91,55 @@ class Updater:
         regions = {name: sample["net_input"][name] for name in ("features", "padding_mask")}
         room = self._model.decoder.max_length - sample["target"].size(1)
         target = functional.pad(sample["target"], (0, room), value=PAD)
-        gradients, log = replayed({**regions, "target": target, **sample["references"]})
+        batch, for_reward, term_sums = {**regions, "target": target}, sample["references"], {}
+        if self._replayed_draw:
+            (texts,), _ = self._replayed_draw(batch)
+            scores, term_sums = self._criterion.score(texts, sample)
+            for_reward = {"texts": texts, "scores": scores}
+        gradients, log = replayed(batch | for_reward)
         copies = torch._foreach_mul(gradients, 1 - ignore_grad)
         for weights, gradient in zip(self._trained, copies, strict=True):
             weights.grad = gradient if weights.grad is None else weights.grad.add_(gradient)
-        return log["loss"], sample["nsentences"], log | {"ntokens": sample["ntokens"]}
+        return log["loss"], sample["nsentences"], log | term_sums | {"ntokens": sample["ntokens"]}
 
-    def _gradients(self, batch: Tensors) -> tuple[list[Tensor], dict[str, Any]]:
-        target, features = batch["target"], batch["features"]
-        sample = {
+    def _sample(self, batch: Tensors) -> dict[str, Any]:
+        """A graph's flat inputs, in the form that the criterion reads."""
+        target = batch["target"]
+        return {
             "split": self._split,
             "nsentences": len(target),
             "ntokens": 0,
-            "net_input": {"features": features, "padding_mask": batch["padding_mask"], "reference": target},
+            "net_input": {
+                "features": batch["features"],
+                "padding_mask": batch["padding_mask"],
+                "reference": target,
+            },
             "target": target,
             "references": {name: batch[name] for name in batch.keys() - _PADDING.keys()},
-        }
-        loss, _, log = self._forward(sample)
+        } | {name: batch[name] for name in _SCORED_PADDING if name in batch}
+
+    @torch.no_grad()
+    def _draw(self, batch: Tensors) -> tuple[list[Tensor], dict[str, Any]]:
+        criterion, sample = self._criterion, self._sample(batch)
+        with self._precision(), self._model.without_dropout():
+            behaviour = self._behaviour and criterion.policy(self._behaviour.model, sample)
+            texts = criterion.draw(criterion.policy(self._model, sample), behaviour)
+        return [texts], {}
+
+    def _gradients(self, batch: Tensors) -> tuple[list[Tensor], dict[str, Any]]:
+        loss, _, log = self._forward(self._sample(batch))
         return [gradient.contiguous() for gradient in torch.autograd.grad(loss, self._trained)], log
+
+
+def with_noise(net_input: Tensors, scale: float) -> Tensors:
+    """Blur the features, so that a model cannot tell its training photos by them and learn those by heart.
+
+    Unlike dropout, this is the same for every pass of an update, so samples are rescored as they were drawn.
+    """
+    features, present = net_input["features"].float(), ~net_input["padding_mask"].unsqueeze(2)
+    mean = (features * present).sum(dim=(0, 1)) / present.sum()
+    deviation = (((features - mean) * present).square().sum(dim=(0, 1)) / present.sum()).sqrt()
+    return net_input | {"features": features + scale * deviation * torch.randn_like(features)}
 
 
 def _loss_scale(optimiser: Any) -> float:

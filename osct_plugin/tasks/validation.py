@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,13 @@ from osct_plugin.models.base import Captioner
 from osct_plugin.priors.constraint import Constraint
 from osct_plugin.rewards.ngrams import NO_WORD
 from osct_plugin.rewards.reward import Reward
+from osct_plugin.rewards.spec import BUILT_IN, CIDER_ALONE, SUM, Term
+from osct_plugin.rewards.words import Samples
 from osct_plugin.rl import diagnostics
 from osct_plugin.rl.policy import Policy
 from osct_plugin.rl.rollout import roll_out
 from osct_plugin.text.language_model import LanguageModel
-from osct_plugin.text.ptb import PUNCTUATION
-from osct_plugin.text.segmenters import ENGLISH
-from osct_plugin.text.vocabulary import WordVocabulary
+from osct_plugin.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -34,22 +34,29 @@ _PERCENT_OF = {
     "cider_stripped": "decoded",
     "bad_endings": "decoded",
     "novelty": "decoded",
+    "distinct": "decoded",
     "repeated_trigrams": "trigrams",
 }
 FIGURES = (*_PERCENT_OF, "allowed_words", "perplexity")
 
 
+def term_figures(terms: Sequence[Term]) -> list[str]:
+    """The names under which validation reports a reward's terms and their sum."""
+    return [*(term.name for term in terms if term.name != "cider"), SUM] if terms != CIDER_ALONE else []
+
+
 class Validator:
     def __init__(
         self,
-        vocabulary: WordVocabulary,
+        vocabulary: Vocabulary,
         training_texts: Iterable[str],
         constraint: Constraint | None,
         language_model: str | None,
     ) -> None:
         self._vocabulary, self._constraint = vocabulary, constraint
         self._model = LanguageModel(Path(language_model)) if language_model else None
-        self._seen = readability.SeenTexts(map(ENGLISH.words, training_texts))
+        self._model_tokens = self._model.tokeniser_for(vocabulary) if self._model else vocabulary.tokenise
+        self._seen = readability.SeenTexts(map(vocabulary.segmenter.words, training_texts))
         self._endings: Counter[str] = Counter()
         self._decoded = 0
 
@@ -65,27 +72,31 @@ class Validator:
 
     def measure(self, tokens: Tensor, scorer: Reward, references: dict[str, Tensor]) -> dict[str, Any]:
         """The sums for one batch's texts (images, 1, length)."""
-        texts = [self._vocabulary.spell(row) for row in tokens[:, 0].tolist()]
-        words = [[token for token in text.split() if token not in PUNCTUATION] for text in texts]
-        endings = readability.bad_endings(words)
+        samples = Samples(tokens, self._vocabulary)
+        words, word_ids = samples.words, scorer.word_ids.of_samples(samples)
         repeats, trigrams = readability.repeated_trigrams(words)
-        word_ids = scorer.word_ids.of_tokens(tokens)
-        kept = tokens.new_tensor([len(readability.stripped(text)) for text in words])
-        in_bad_ending = torch.arange(word_ids.size(2), device=tokens.device) >= kept.view(-1, 1, 1)
         sums = {
-            "decoded": len(texts),
+            "decoded": len(words),
             "cider": scorer.ngrams.cider(word_ids, references).sum(),
-            "cider_stripped": scorer.ngrams.cider(
-                word_ids.masked_fill(in_bad_ending, NO_WORD), references
-            ).sum(),
-            "bad_endings": endings.total(),
-            "endings": torch.tensor([endings[ending] for ending in _ENDINGS]),
             "novelty": self._seen.count_novel(words),
+            "distinct": len({*map(tuple, words)}),
             "repeated_trigrams": repeats,
             "trigrams": trigrams,
         }
+        if self._vocabulary.segmenter.is_english:
+            endings = readability.bad_endings(words)
+            kept = tokens.new_tensor([len(readability.stripped(text)) for text in words])
+            in_bad_ending = torch.arange(word_ids.size(2), device=tokens.device) >= kept.view(-1, 1, 1)
+            stripped = word_ids.masked_fill(in_bad_ending, NO_WORD)
+            sums["cider_stripped"] = scorer.ngrams.cider(stripped, references).sum()
+            sums["bad_endings"] = endings.total()
+            sums["endings"] = torch.tensor([endings[ending] for ending in _ENDINGS])
+        if names := term_figures(scorer.settings.terms):
+            parts: dict[str, Tensor] = {}
+            parts[SUM] = scorer(tokens, references, parts)
+            sums |= {diagnostics.TERM + name: parts[name].sum() for name in names}
         if self._model:
-            tidied = map(self._vocabulary.tokenise, texts)
+            tidied = (self._model_tokens(self._vocabulary.spell(row)) for row in samples.rows)
             log_probs, counts = zip(*map(self._model.log_likelihood, tidied), strict=True)
             sums |= {"lm_log_prob": sum(log_probs), "lm_tokens": sum(counts)}
         return sums
@@ -94,14 +105,22 @@ class Validator:
         """Add a batch's sums, from all ranks, to fairseq's meters."""
         sums = diagnostics.summed(logs)
         for name, over in _PERCENT_OF.items():
-            metrics.log_scalar(name, 100 * sums[name] / max(sums[over], 1), sums[over], priority=5, round=2)
+            if name in sums:
+                percent = 100 * sums[name] / max(sums[over], 1)
+                metrics.log_scalar(name, percent, sums[over], priority=5, round=2)
+        for key in sums:
+            if key.startswith(diagnostics.TERM):
+                name = key.removeprefix(diagnostics.TERM)
+                mean = (100 if name in BUILT_IN else 1) * sums[key] / sums["decoded"]
+                metrics.log_scalar(name, mean, sums["decoded"], priority=6, round=6)
         for name, (value, count) in diagnostics.prior_figures(sums).items():
             metrics.log_scalar(name, value, count, priority=20, round=2)
         if tokens := sums.get("lm_tokens"):
             metrics.log_scalar("_lm_nats", -sums["lm_log_prob"] / tokens, tokens)
             metrics.log_derived("perplexity", lambda meters: round(math.exp(meters["_lm_nats"].avg), 2))
         for log in logs:
-            self._endings.update(dict(zip(_ENDINGS, log["endings"].tolist(), strict=True)))
+            if "endings" in log:
+                self._endings.update(dict(zip(_ENDINGS, log["endings"].tolist(), strict=True)))
         self._decoded += int(sums["decoded"])
 
     def finish(self) -> None:

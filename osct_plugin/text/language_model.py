@@ -2,8 +2,9 @@
 
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from hashlib import sha256
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,19 @@ from typing import Any
 import kenlm
 import numpy as np
 
-from osct_plugin.errors import UserError
+from osct_plugin.errors import UserError, require
 from osct_plugin.text.ptb import FULL_STOP, PUNCTUATION
+from osct_plugin.text.vocabulary import Vocabulary
 
 _END = "</s>"
+_OWN_TOKENS = "<tokens>"
+
+
+def marks_of(vocabulary: Vocabulary) -> list[str]:
+    """Unigrams that tie an ARPA file to its tokens, unless those are English words, which any tool makes."""
+    if vocabulary.subwords:
+        return [_OWN_TOKENS, f"<subwords:{sha256(' '.join(vocabulary.symbols).encode()).hexdigest()[:12]}>"]
+    return [] if vocabulary.segmenter.is_english else [_OWN_TOKENS, f"<words:{vocabulary.segmenter.name}>"]
 
 
 class LanguageModel:
@@ -34,7 +44,27 @@ class LanguageModel:
                 "Name an ARPA or KenLM binary model of order 2 to 6, or run `osct estimate-lm`."
             ) from error
         self._path, self.order = path, self._model.order
-        self.has_full_stops = FULL_STOP in self._model
+        self._is_marked = _OWN_TOKENS in self._model
+        self.has_full_stops = self._is_marked or FULL_STOP in self._model
+        """Whether it is of whole texts, and not of sentences without their punctuation."""
+
+    def is_over(self, vocabulary: Vocabulary) -> bool:
+        marks = marks_of(vocabulary)
+        return all(mark in self._model for mark in marks) if marks else not self._is_marked
+
+    def check_is_over(self, vocabulary: Vocabulary) -> None:
+        require(
+            self.is_over(vocabulary),
+            f"The KenLM model {self._path} is over other tokens than this vocabulary's. "
+            "Make one from the same DATA folder, with `osct estimate-lm`.",
+        )
+
+    def tokeniser_for(self, vocabulary: Vocabulary) -> Callable[[str], list[str]]:
+        """How to split texts for their perplexity. A model of English words can judge any English text."""
+        if vocabulary.segmenter.is_english and not self._is_marked:
+            return vocabulary.segmenter.tokens
+        self.check_is_over(vocabulary)
+        return vocabulary.tokenise
 
     @classmethod
     def from_bytes(cls, file_bytes: np.ndarray) -> "LanguageModel":
@@ -49,7 +79,7 @@ class LanguageModel:
         return np.fromfile(self._path, np.uint8)
 
     def knows(self, word: str) -> bool:
-        return word == FULL_STOP or word in self._model
+        return word in self._model or (word == FULL_STOP and not self.has_full_stops)
 
     def state_after(self, prefix: Sequence[str]) -> Any:
         """KenLM's state after the start of a text, or after its last `order` tokens. No end is added."""

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from osct_plugin.text import ptb
-from osct_plugin.text.readable import readable
+from osct_plugin.text.segmenters import ENGLISH, Segmenter
 
 SPECIAL_SYMBOLS = ("<s>", "<pad>", "</s>", "<unk>")
 START, PAD, END, UNKNOWN = range(len(SPECIAL_SYMBOLS))
@@ -12,25 +11,44 @@ UNWRITTEN = [START, PAD, UNKNOWN]
 """The tokens that no model writes."""
 
 
-class WordVocabulary:
-    """Lower-case words, the comma and the full stop. Any other word is unknown."""
+class Vocabulary:
+    subwords: str | None = None
+    """The `tokenizers` library's JSON, if the tokens are pieces of text and not words."""
 
-    def __init__(self, symbols: Iterable[str]) -> None:
+    def __init__(self, symbols: Iterable[str], segmenter: Segmenter = ENGLISH) -> None:
         """`symbols` names the tokens in the order of their ids, with or without the special ones."""
-        self.symbols = list(dict.fromkeys([*SPECIAL_SYMBOLS, *symbols]))
+        self.symbols, self.segmenter = list(dict.fromkeys([*SPECIAL_SYMBOLS, *symbols])), segmenter
         self.ids = {symbol: index for index, symbol in enumerate(self.symbols) if index > UNKNOWN}
 
     def tokenise(self, text: str) -> list[str]:
-        return ptb.model_tokens(text)
+        """The symbols of the text's tokens. None holds a space."""
+        raise NotImplementedError
 
     def encode(self, text: str) -> list[int]:
-        """Token ids, without an end token. A "</s>" in a caption is an unknown word."""
+        """Token ids, without an end token. A "</s>" in a caption is only text."""
         return [self.ids.get(token, UNKNOWN) for token in self.tokenise(text)]
 
     def spell(self, ids: Iterable[int]) -> str:
         """The text as `fairseq-generate` prints it."""
+        raise NotImplementedError
+
+    def polish(self, spelling: str) -> str:
+        """From what `fairseq-generate` prints to what `osct caption` prints."""
+        return spelling
+
+    def text(self, ids: Iterable[int]) -> str:
+        """The text as `osct caption` prints it."""
+        return self.polish(self.spell(ids))
+
+
+class WordVocabulary(Vocabulary):
+    """A segmenter's lower-case words and punctuation. Any other word is unknown."""
+
+    def tokenise(self, text: str) -> list[str]:
+        return self.segmenter.tokens(text)
+
+    def spell(self, ids: Iterable[int]) -> str:
         return " ".join(self.symbols[index] for index in ids if index > UNKNOWN)
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text as `osct caption` prints it."""
-        return readable(self.spell(ids))
+    def polish(self, spelling: str) -> str:
+        return self.segmenter.join(spelling)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch.nn import functional
 from osct_plugin import limits
 from osct_plugin.devices import has_fast_bfloat16
 from osct_plugin.errors import UserError, require
-from osct_plugin.sources.regions import FeatureSource, Regions, check_shape
+from osct_plugin.sources.regions import FeatureSource, Regions, check_shape, joined_regions
 from osct_plugin.vision.photos import load_photo, pixels_of
 from osct_plugin.vision.vision_models import load_vision_model
 
@@ -65,21 +65,28 @@ class Extractor:
                 corners = None if boxes is None else boxes[row].cpu().numpy() * np.tile(size, 2)
                 yield Regions(features[row].cpu().numpy(), corners, size)
 
-    def source(self, paths: Sequence[Path]) -> FeatureSource:
+    def source(self, examples: Sequence[Sequence[Path]]) -> FeatureSource:
+        """The features of each example's photos."""
         (blank,) = self.regions([self.view(Image.new("RGB", (224, 224)))])
         count, width = blank.features.shape
         check_shape(count, width, f"--extractor {self.identity['name']}")
+        most = max(examples, key=len)
+        check_shape(count * len(most), width, f"The {len(most)} images of the example that has {most[0]}")
+        paths = [path for photos in examples for path in photos]
 
         def read_from(start: int) -> Iterator[Regions]:
-            # Rounding depends on the batch, so resumed work makes the batches that unbroken work would.
-            with ThreadPoolExecutor() as pool:
-                for first in range(start - start % BATCH_SIZE, len(paths), BATCH_SIZE):
-                    batch = paths[first : first + BATCH_SIZE]
-                    views = pool.map(lambda path: self.view(load_photo(path)), batch)
-                    yield from [*self.regions([*views])][max(start - first, 0) :]
+            regions = self._regions_from(paths, sum(map(len, examples[:start])))
+            return (joined_regions([*islice(regions, len(photos))]) for photos in examples[start:])
 
-        has_boxes = blank.boxes is not None
-        return FeatureSource(self.identity, [count] * len(paths), width, has_boxes, read_from, paths)
+        counts = [count * len(photos) for photos in examples]
+        return FeatureSource(self.identity, counts, width, blank.boxes is not None, read_from, paths)
+
+    def _regions_from(self, paths: Sequence[Path], start: int) -> Iterator[Regions]:
+        # Rounding depends on the batch, so resumed work makes the batches that unbroken work would.
+        with ThreadPoolExecutor() as pool:
+            for first in range(start - start % BATCH_SIZE, len(paths), BATCH_SIZE):
+                views = pool.map(lambda path: self.view(load_photo(path)), paths[first : first + BATCH_SIZE])
+                yield from [*self.regions([*views])][max(start - first, 0) :]
 
 
 def build_extractor(options: ExtractorOptions) -> Extractor:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from osct_plugin.metrics import collapse
+from osct_plugin.metrics.tables import number
 from osct_plugin.web.runs import Comparison, Stage
 
 FEWEST_PHOTOS, FEWEST_PHOTOS_AT_FULL_SIZE = 1000, 5000
@@ -28,22 +30,27 @@ def find_problems(
     counts = comparison.data.manifest.counts
     warm_start, *others = [stage for stage in stages if stage.name in comparison.systems]
     rl_stages = [stage for stage in others if stage.is_rl]
-    best = max([warm_start, *rl_stages], key=lambda stage: stage.best_validation or 0.0)
+    best = max([warm_start, *rl_stages], key=lambda stage: stage.rank)
+    tuned = bool(warm_start.history and warm_start.history.run.get("tuned"))
+    collapses = [collapse.find_collapse(stage.history) for stage in rl_stages if stage.history]
     found = [
-        too_few_photos(counts["train"]["images"], warm_start.arch),
+        too_few_photos(counts["train"]["images"], warm_start.arch, tuned),
         _unknown_words(counts),
         _same_texts(comparison, best.name),
         *(_no_gain(stage, warm_start, scores[stage.name]) for stage in rl_stages),
+        *(Finding(problem, collapse.REMEDY) for problem in collapses if problem),
         *_small_splits(counts, comparison.split),
     ]
     return [finding for finding in found if finding]
 
 
-def too_few_photos(photos: int, arch: str) -> Finding | None:
+def too_few_photos(photos: int, arch: str, tuned: bool) -> Finding | None:
+    if tuned:
+        return None
     if photos < FEWEST_PHOTOS:
         return Finding(
             f"{photos:,} photos are too few for a model from scratch.",
-            "Its texts will often be wrong. Add photos: it needs some thousands.",
+            "It needs some thousands. Add photos, or tune a trained model with --from.",
         )
     if photos < FEWEST_PHOTOS_AT_FULL_SIZE and arch and not arch.endswith(("_small", "_tiny")):
         return Finding(f"{photos:,} photos are too few for a full-size model.", f"Use --model {arch}_small.")
@@ -55,11 +62,9 @@ def _unknown_words(counts: Mapping[str, Mapping[str, int]]) -> Finding | None:
     share = held_out.get("unknown_tokens", 0) / held_out.get("tokens", 1)
     if share <= MOST_UNKNOWN_SHARE:
         return None
-    training = counts["train"]
-    many_were_dropped = training["unknown_tokens"] / training["tokens"] > share / 3
     return Finding(
         f"{share:.0%} of the validation references' words are unknown to the model, which cannot write them.",
-        "Train again with --min-count 1." if many_were_dropped else "Add training texts that use them.",
+        "Train again with --vocabulary subwords.",
     )
 
 
@@ -79,14 +84,14 @@ def _same_texts(comparison: Comparison, name: str) -> Finding | None:
 
 def _no_gain(stage: Stage, warm_start: Stage, scores: Mapping[str, Any]) -> Finding | None:
     after, before = stage.best_validation, warm_start.best_validation
-    if after is not None and before is not None and after <= before:
+    if after is not None and before is not None and after <= before and stage.metric == warm_start.metric:
         return Finding(
             f"RL ({stage.name}) did no better than the warm start on validation: "
-            f"{after:.1f} against {before:.1f}.",
+            f"{number(stage.metric, after)} against {number(stage.metric, before)}.",
             "Use the warm start. RL needs more photos, or more time with --effort or --minutes.",
         )
-    gain = scores.get("against", {}).get("CIDEr")
-    if gain and gain["interval"][0] <= 0:
+    gains = [scores["against"][name] for name in stage.goals if name in scores.get("against", {})]
+    if gains and all(gain["interval"][0] <= 0 for gain in gains):
         return Finding(
             f"RL ({stage.name}) is no better than the warm start beyond the noise of these test photos.",
             "Add test photos to tell, or train for longer with --effort or --minutes.",

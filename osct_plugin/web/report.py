@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from osct_plugin.errors import UserError, some_of
+from osct_plugin.metrics.functions import shown_name
 from osct_plugin.metrics.scores import Scorer
-from osct_plugin.metrics.tables import signatures
-from osct_plugin.text.readable import readable
+from osct_plugin.metrics.tables import number, signatures, span
 from osct_plugin.web import plots
 from osct_plugin.web.findings import Finding, find_problems
 from osct_plugin.web.pages import TEMPLATES, thumbnail
@@ -45,11 +45,11 @@ def build_report(
         scored = Scorer(comparison.references, metrics).score_all(comparison.systems, seed=seed)
         scores = {name: system.scores for name, system in scored.items()}
         gains = [
-            "RL ({}) changed {} CIDEr by {:+.1f} (95% interval {:+.1f} to {:+.1f}).".format(
-                stage.name, split, gain["difference"], *gain["interval"]
-            )
+            f"RL ({stage.name}) changed {split} {name} by {number(name, gain['difference'], '+')} "
+            f"(95% interval {span(name, gain['interval'], '+')})."
             for stage in stages
-            if stage.is_rl and (gain := scores.get(stage.name, {}).get("against", {}).get("CIDEr"))
+            for name in stage.goals
+            if stage.is_rl and (gain := scores.get(stage.name, {}).get("against", {}).get(name))
         ]
         sections.append(Section(comparison, scores, gains, find_problems(stages, comparison, scores)))
     return Report(stages, sections)
@@ -59,7 +59,9 @@ def render_report(report: Report, metrics: Sequence[str], gallery: int, seed: in
     drawn = [(plot, plots.draw(plot, report.stages)) for plot in plots.PLOTS]
     return TEMPLATES.get_template("report.html").render(
         stages=[stage for stage in report.stages if stage.history],
-        metrics=metrics,
+        metrics=[*map(shown_name, metrics)],
+        number=number,
+        span=span,
         plots=[(plot, _embedded(svg, "image/svg+xml")) for plot, svg in drawn if svg],
         comparisons=[_section(section, gallery, seed) for section in report.sections],
     )
@@ -73,10 +75,10 @@ def _section(section: Section, gallery: int, seed: int) -> dict[str, Any]:
     for key in random.Random(seed).sample(shared, min(gallery, len(shared))):
         photo = None
         try:
-            photo = _embedded(thumbnail(Path(images[key].file or ""), 360), "image/jpeg")
+            photo = _embedded(thumbnail(images[key].images, 360), "image/jpeg")
         except UserError:
             unshown.append(key)
-        texts = {name: readable(systems[name][key]) for name in systems}
+        texts = {name: systems[name].printed(key) for name in systems}
         cards.append({"id": key, "photo": photo, "texts": texts, "references": images[key].references})
     if unshown:
         logger.warning(

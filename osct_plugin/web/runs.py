@@ -1,6 +1,7 @@
 """Finds the stages in run folders, with their histories and generated texts."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +10,9 @@ from osct_plugin import history
 from osct_plugin.data.folder import DataFolder, is_data_folder
 from osct_plugin.data.references import read_references
 from osct_plugin.errors import require
+from osct_plugin.rewards.spec import SUM
 from osct_plugin.sources.example import References
-from osct_plugin.sources.hypotheses import HypothesisFile, short_names
+from osct_plugin.sources.hypotheses import HypothesisFile, Texts, short_names
 from osct_plugin.sources.text_files import read_text
 
 logger = logging.getLogger(__name__)
@@ -31,10 +33,28 @@ class Stage:
         return bool(self.history and "scst" in self.history.run.get("criterion", ""))
 
     @property
+    def metric(self) -> str:
+        """The validation figure that it is judged by: its reward, if it was chosen by that, or else CIDEr."""
+        run = self.history.run if self.history else {}
+        return run["metric"] if run.get("metric") in (SUM, *run.get("functions", [])) else "cider"
+
+    @property
+    def goals(self) -> list[str]:
+        """The reported scores that its RL may have set out to raise."""
+        return ["CIDEr", *(self.history.run.get("functions", []) if self.history else [])]
+
+    @property
+    def rank(self) -> float:
+        return -math.inf if self.best_validation is None else self.best_validation
+
+    @property
     def best_validation(self) -> float | None:
         """The score of its best checkpoint. The record at 0 updates is its warm start's."""
         records = self.history.records["valid"] if self.history else []
-        return max((record["cider"] for record in records if record["updates"]), default=None)
+        return max(
+            (record[self.metric] for record in records if record["updates"] and self.metric in record),
+            default=None,
+        )
 
 
 @dataclass(frozen=True)
@@ -44,7 +64,7 @@ class Comparison:
     split: str
     data: DataFolder
     references: References
-    systems: dict[str, dict[str, str]]
+    systems: dict[str, Texts]
 
 
 def find_stages(runs: Sequence[Path]) -> list[Stage]:
@@ -98,7 +118,7 @@ def find_comparisons(stages: Sequence[Stage], split: str, data: Path | None) -> 
                 break
         else:
             comparisons.append(comparison := Comparison(split, DataFolder(Path(str(source))), references, {}))
-        comparison.systems[stage.name] = file.captions(references.images)
+        comparison.systems[stage.name] = file.texts(references)
     if not comparisons:
         logger.warning("No stage has a generate-%s.txt, so the report has no scores and no gallery.", split)
     return comparisons

@@ -61,11 +61,11 @@ def create_study(
             database.executescript(_SCHEMA)
             database.execute("INSERT INTO study VALUES (?, ?, ?)", [*systems, str(seed)])
             for item, key in enumerate(random.Random(seed).sample(shared, min(count, len(shared)))):
-                if not images[key].file:
+                if not images[key].images:
                     raise UserError(f"The photo of {key} is not known. Name its folder with --images.")
                 # Both texts get one style, so that capitals, spacing and the last full stop tell nothing.
                 texts = [readable(f"{system[key]} .") for system in systems.values()]
-                photo = thumbnail(Path(str(images[key].file)), 800)
+                photo = thumbnail(images[key].images, 800)
                 database.execute("INSERT INTO items VALUES (?, ?, ?, ?, ?)", [item, key, *texts, photo])
 
 

@@ -38,7 +38,7 @@ def time_training(data: Path) -> str:
 
 def time_table(data: Path) -> str:
     folder = DataFolder(data)
-    vocabulary = folder.vocabulary()
+    vocabulary = folder.vocabulary
     dictionary = dictionary_of(vocabulary)
     texts = [vocabulary.encode(text) for example in folder.examples("train") for text in example.references]
     started = time.perf_counter()

@@ -8,6 +8,7 @@ import numpy as np
 from osct_plugin.data.writing import TextSummary, write_folder
 from osct_plugin.sources.example import Example
 from osct_plugin.sources.regions import FeatureSource, Regions
+from osct_plugin.text.vocabulary import WordVocabulary
 
 WORDS = 10_000
 
@@ -47,5 +48,5 @@ def write_workload(path: Path, workload: Workload, images: int) -> None:
     shapes = [workload.regions] * images, workload.feature_width
     features = FeatureSource({"name": "synthetic"}, *shapes, False, lambda start: iter(regions[start:]))
     write_folder(
-        path, captioned, TextSummary(dict.fromkeys(words.tolist(), 1), workload.tokens, counts), features
+        path, captioned, TextSummary(WordVocabulary(words.tolist()), workload.tokens, counts), features
     )

@@ -60,7 +60,7 @@ def read_trials(data: Path, run: Path, rows: Sequence[str], metrics: Collection[
     finished = sorted(folder.name for folder in run.iterdir() if (folder / TEXTS).exists())
 
     def read(stage: str) -> Trial:
-        texts = HypothesisFile(run / stage / TEXTS).captions(references.images)
+        texts = HypothesisFile(run / stage / TEXTS).texts(references)
         return Trial(stage, scorer.score(texts), history.read_history(run / stage / history.FILE).records)
 
     return {

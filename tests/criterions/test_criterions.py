@@ -109,7 +109,7 @@ def test_the_reward_options(animals):
 )
 def test_the_length_penalty_widens_with_long_texts(tmp_path, limit, flags, sigma):
     data = write_data(tmp_path, {"train": [["A cat."]]}, {"train": [np.ones((1, 4))]}, limit)
-    assert build(data, "--criterion", "scst", *flags).task.rl.reward.sigma == sigma
+    assert build(data, "--criterion", "scst", *flags).task.rl.sigma == sigma
 
 
 def test_the_papers_flags_are_tris(animals, off_policy):

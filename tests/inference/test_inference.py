@@ -13,6 +13,7 @@ from helpers import PLUGIN, assert_one_message, build, osct, save_checkpoint, tr
 from osct_plugin import CaptionModel, UserError
 from osct_plugin.data.features import FeatureFile
 from osct_plugin.data.folder import DataFolder
+from osct_plugin.sources.example import References
 from osct_plugin.sources.hypotheses import HypothesisFile
 from osct_plugin.text.ptb import scored_words
 from programs import command
@@ -24,9 +25,11 @@ def alone(demo_run, tmp_path_factory):
     model = tmp_path_factory.mktemp("alone") / "model.pt"
     osct("export", demo_run / "rl/checkpoint_best.pt", "--out", model)
     images = {image.id: image for image in DataFolder(demo_run / "data").examples("test")}
-    generated = HypothesisFile(demo_run / "rl/generate-test.txt").captions(images)
+    generated = HypothesisFile(demo_run / "rl/generate-test.txt").texts(References(images, []))
     return SimpleNamespace(
-        model=model, photos=[images[key].file for key in images], texts=[generated[key] for key in images]
+        model=model,
+        photos=[images[key].images[0] for key in images],
+        texts=[generated[key] for key in images],
     )
 
 
@@ -50,9 +53,9 @@ def test_a_checkpoint_alone_gives_fairseq_generates_words_with_its_prior(demo_ru
 def test_from_python_with_paths_photos_and_features(demo_run, alone):
     model, first = CaptionModel(alone.model), DataFolder(demo_run / "data").examples("test")[0]
     features = FeatureFile(demo_run / "data/features.h5")[first.id]
-    texts = model.caption([first.file, features, Image.open(first.file)], beam=2)
+    texts = model.caption([first.images[0], features, Image.open(first.images[0])], beam=2)
     assert [*map(scored_words, texts)] == [scored_words(alone.texts[0])] * 3
-    (ranked,) = model.nbest([first.file], 3)
+    (ranked,) = model.nbest([first.images[0]], 3)
     assert len({one.text for one in ranked}) == 3 and ranked[0].score > ranked[1].score > ranked[2].score
     with pytest.raises(UserError, match=r"lost\.jpg"):
         model.caption(["lost.jpg"])
@@ -122,7 +125,7 @@ def test_an_export_is_small_names_no_folder_and_still_serves_fairseq(demo_run, a
         tmp_path,
     )
     images = {image.id: image for image in DataFolder(demo_run / "data").examples("test")}
-    generated = HypothesisFile(tmp_path / "generate-test.txt").captions(images)
+    generated = HypothesisFile(tmp_path / "generate-test.txt").texts(References(images, []))
     assert [generated[key] for key in images] == alone.texts
     result = train(demo_run / "data", tmp_path, "--finetune-from-model", alone.model, "--max-update", 1)
     assert f"Loaded checkpoint {alone.model}" in result.stdout

@@ -23,6 +23,7 @@ from osct_plugin.metrics import meteor
 from osct_plugin.sources.example import Example
 from osct_plugin.sources.hypotheses import short_names
 from osct_plugin.text.ptb import model_tokens
+from osct_plugin.text.vocabulary import WordVocabulary
 from programs import command
 
 REFERENCES = {
@@ -222,7 +223,12 @@ def test_the_coco_servers_file_from_generated_lines(score, tmp_path):
         Example(key, ["A cat."], split=split)
         for key, split in (("1", "train"), ("42", "test"), ("007", "test"))
     ]
-    write_folder(tmp_path / "data", images, summarise(images, 1, None), features_of(np.ones((3, 1, 1))))
+    write_folder(
+        tmp_path / "data",
+        images,
+        summarise(images, WordVocabulary(["a", "cat"]), None),
+        features_of(np.ones((3, 1, 1))),
+    )
     flags = ["--metrics", "BLEU", "--coco-results", str(tmp_path / "coco.json")]
     score("H-1\t-1\ta dog .\nH-0\t-1\ta cat 's bowl .\n", *flags, references=tmp_path / "data")
     expected = [{"image_id": "007", "caption": "a dog ."}, {"image_id": 42, "caption": "a cat 's bowl ."}]

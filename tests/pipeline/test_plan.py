@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from helpers import ROOT
 from osct_plugin import UserError
 from osct_plugin.pipeline.commands import stage_command
-from osct_plugin.pipeline.plan import DataSize, Machine, Wishes, choose_extractor, make_plan, rarest_word
+from osct_plugin.pipeline.plan import DataSize, Machine, Wishes, choose_extractor, make_plan, rarest_token
 
 TWO_CORES, EIGHT_GPUS = Machine(2), Machine(64, 8)
 
@@ -22,14 +22,14 @@ def captions(photos):
 
 
 def commands(plan, gpus=0):
-    return [stage_command(plan, stage, Path("data"), Path("my run"), 1, gpus) for stage in plan.stages]
+    return [stage_command(plan, stage, Path("data"), Path("my run"), Wishes(), gpus) for stage in plan.stages]
 
 
 def table_row(photos, machine):
     plan = make_plan(captions(photos), machine, Wishes())
     stages = [f"{stage.epochs:.1f} epochs of {stage.batch_size}" for stage in plan.stages]
     size = "small" if plan.model.endswith("_small") else "full"
-    return " | ".join([f"{photos:,}", str(machine), size, str(rarest_word(5 * photos)), *stages])
+    return " | ".join([f"{photos:,}", str(machine), size, str(rarest_token(5 * photos, "subwords")), *stages])
 
 
 @pytest.mark.parametrize("machine", [TWO_CORES, EIGHT_GPUS], ids=str)
@@ -45,7 +45,7 @@ def test_more_photos_get_more_updates_and_no_stage_is_absurd(machine):
         assert few.updates < some.updates < many.updates
         assert all(1 <= stage.epochs <= 40 for stage in (few, some, many))
     assert [plan.model.endswith("_small") for plan in plans] == [True, True, not machine.gpus]
-    assert [rarest_word(5 * photos) for photos in (80, 6000)] == [1, 5]
+    assert [rarest_token(5 * photos, "subwords") for photos in (80, 6000)] == [2, 10]
 
 
 @given(

@@ -7,9 +7,8 @@ from pycocoevalcap.cider.cider_scorer import CiderScorer
 
 from osct_plugin.rewards.ngrams import NO_WORD, ReferenceNgrams, sentence_bleu
 from osct_plugin.rewards.reward import Reward, RewardSettings
-from osct_plugin.rewards.words import WordIds
+from osct_plugin.rewards.words import Samples, WordIds
 from osct_plugin.sources.example import Example
-from osct_plugin.text.segmenters import ENGLISH
 from osct_plugin.text.vocabulary import WordVocabulary
 
 # Few words make many matches. The largest would overflow four ids packed in one integer.
@@ -73,7 +72,7 @@ def encoded(vocabulary, texts):
 def test_tokens_are_scored_without_punctuation_and_with_rare_words(vocabulary, end_token):
     references = [["a cat , a quokka .", "a cat ."], ["a dog with a quokka ."], ["a wombat ."]]
     scorer = Reward(
-        RewardSettings(end_token=end_token), [Example("", texts) for texts in references], vocabulary, ENGLISH
+        RewardSettings(end_token=end_token), [Example("", texts) for texts in references], vocabulary
     )
     tokens = encoded(vocabulary, ["a . cat , a </s>", "a dog with a dog with a dog", "<unk> </s>"])
     end = " END" * end_token
@@ -89,4 +88,4 @@ def test_tokens_are_scored_without_punctuation_and_with_rare_words(vocabulary, e
 def test_bad_endings_ignore_punctuation(vocabulary):
     scorer = WordIds(vocabulary, end_token=True)
     tokens = encoded(vocabulary, ["a cat with a . </s>", "a cat . </s>", "cat with", ". </s>"])
-    assert scorer.ends_badly(tokens).flatten().tolist() == [True, False, True, False]
+    assert scorer.ends_badly(Samples(tokens, vocabulary)).flatten().tolist() == [True, False, True, False]

@@ -200,8 +200,10 @@ def test_columns_named_by_flags_and_the_names_of_splits(tmp_path):
 def test_radiology_reports_listed_by_split(tmp_path, caplog):
     study = {"id": "CXR1", "report": "The heart is normal.", "image_path": ["CXR1/0.png", "CXR1/1.png"]}
     (tmp_path / "annotation.json").write_text(json.dumps({"val": [study]}))
-    assert read_captions(tmp_path) == [Example("CXR1/0.png", [study["report"]], "CXR1/0.png", "valid")]
-    assert "has 2 photos" in caplog.text
+    assert read_captions(tmp_path) == [
+        Example("CXR1", [study["report"]], study["image_path"], "valid", {"id": "CXR1"})
+    ]
+    assert "WARNING" not in caplog.text
 
 
 def test_sidecar_files(tmp_path, caplog):
@@ -242,9 +244,9 @@ def test_a_list_of_a_split_names_the_photos_with_or_without_extension_or_is_refu
 
 
 def test_ids_of_one_photo_are_drawn_into_one_split():
-    images = with_splits([Example(str(n), ["A cat"], f"{n // 5}.jpg") for n in range(200)])
+    images = with_splits([Example(str(n), ["A cat"], [f"{n // 5}.jpg"]) for n in range(200)])
     assert (
-        len({(image.file, image.split) for image in images}) == 40
+        len({(image.images[0], image.split) for image in images}) == 40
         and len({image.split for image in images}) == 3
     )
 
@@ -285,7 +287,7 @@ def test_a_folder_for_each_split_keeps_its_images(tmp_path, caplog):
     for folder in ("train", "validation", "test"):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "metadata.jsonl").write_text(as_json_lines({"1.jpg": ["A cat"]}))
-    splits = {image.file: image.split for image in with_splits(read_captions(tmp_path), seed=1)}
+    splits = {image.images[0]: image.split for image in with_splits(read_captions(tmp_path), seed=1)}
     assert splits == {"train/1.jpg": "train", "validation/1.jpg": "valid", "test/1.jpg": "test"}
     assert "too few for CIDEr" in caplog.text
 

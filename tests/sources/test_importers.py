@@ -151,7 +151,9 @@ def test_karpathys_coco_from_photos_and_without_restval(karpathy, capsys):
     for key in IDS:
         Image.new("RGB", (8, 8)).save(karpathy.parent / "val2014" / name_of(key))
     data = prepare(karpathy, "--extractor", "patches", "--no-restval")
-    assert [image.file for image in data.examples("train")] == [str(karpathy.parent / "val2014" / name_of(9))]
+    assert [image.images[0] for image in data.examples("train")] == [
+        str(karpathy.parent / "val2014" / name_of(9))
+    ]
     assert "Skipped: 1 image(s) of restval" in capsys.readouterr().out
 
 
@@ -182,7 +184,7 @@ def test_stanford_paragraphs_from_photos_and_from_densecap(tmp_path):
             ("9", 2),
             ("42", 1),
         ]
-        assert [(image.id, Path(image.file).name) for image in data.examples("test")] == [("7", "7.jpg")]
+        assert [(image.id, Path(image.images[0]).name) for image in data.examples("test")] == [("7", "7.jpg")]
     assert FeatureFile(data.path / "features.h5")["7"].tolist() == FEATURES[7].tolist()
     with pytest.raises(UserError, match=r"holds no ids.*--feature-lists"):
         prepare(source, "--features", features)

@@ -57,7 +57,8 @@ def captures(monkeypatch, device):
 
         def replay():
             for old, new in zip(tree_leaves(outputs), tree_leaves(run()), strict=True):
-                assert old.copy_(new) is old if torch.is_tensor(old) else old == new
+                # Unlike a GPU's, a CPU's texts vary in length.
+                assert old.resize_as_(new).copy_(new) is old if torch.is_tensor(old) else old == new
 
         return SimpleNamespace(replay=replay), outputs
 
@@ -96,6 +97,16 @@ def flags(animals):
         "--precision",
         "float32",
     ]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_reward_on_the_host_runs_between_two_graphs(animals, flags, captures, device):
+    flags, batches = [*flags, "--reward", "cider,rouge_l=2"], [[0, 3], [6, 0], [3, 0]]
+    expected = gradients_after(build(animals, *flags, "--eager"), batches, device)
+    torch.testing.assert_close(
+        gradients_after(build(animals, *flags), batches, device), expected, atol=1e-3, rtol=1e-3
+    )
+    assert len(captures) >= 2
 
 
 @pytest.mark.parametrize("device", DEVICES)

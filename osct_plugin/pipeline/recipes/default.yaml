@@ -1,7 +1,7 @@
 # What `osct train` plans from. These settings suit a small model and `photos` training photos on a CPU.
 # pipeline/plan.py scales them to other data and machines.
 
-# Texts whose length limit is above this many words count as paragraphs.
+# Texts whose length limit is above this many tokens count as paragraphs.
 longest_caption: 50
 
 # Cross-entropy counts its batches and epochs in references, and RL in photos.
@@ -30,8 +30,14 @@ references_for_full_size: 100000
 # GPUs afford this many times the epochs.
 epochs_on_gpus: 3
 
-# [training references from which it holds, the fewest times that a word must occur]
-rarest_word: [[0, 1], [2000, 2], [10000, 3], [25000, 5]]
+# Multiplies the warm start's rate under --from, so that the model keeps what it knows.
+rate_when_tuning: 0.5
+
+# [training references from which it holds, the fewest times that a token must occur]. A rare word is lost to a word
+# vocabulary, so little data cannot spare it. Subwords only spell it in pieces.
+rarest_token:
+  words: [[0, 1], [2000, 2], [10000, 3], [25000, 5]]
+  subwords: [[0, 2], [2000, 4], [10000, 6], [25000, 10]]
 extractor: google/siglip-base-patch16-224
 # Where that one would take a CPU hours.
 light_extractor: {name: facebook/dinov2-small, image_size: 168, from_photos_a_core: 10000}

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +16,12 @@ _FILE = (
     "filename imagefile imagefilename imagename imagepath imgname imgpath",
     "image img photo picture file filepath",
     "path",
+    "images imgs photos files filenames imagefiles imagenames imagepaths paths",
 )
 _URL = ("url imageurl",)
 _ID = ("imageid", "cocoid", "imgid photoid")
-_LAST_RESORT = ("id uid studyid", "name")
+_STUDY = ("id uid studyid caseid",)
+_LAST_RESORT = (*_STUDY, "name")
 _TEXT = (
     "caption captions",
     "text texts sentence sentences description descriptions paragraph alttext report findings impression",
@@ -45,21 +47,31 @@ class Layout:
     file: int | None = None
     url: int | None = None
     split: int | None = None
+    study: int | None = None
 
-    def row(self, cells: Sequence[Any], place: str) -> Row:
-        file = self.file is not None and cells[self.file] not in (None, "") and _name(cells[self.file], place)
-        if not file and self.url is not None:
-            file = str(cells[self.url] or "").partition("?")[0].rpartition("/")[2]
+    def row(self, cells: Sequence[Any], place: str, fields: Mapping[str, Any]) -> Row:
+        files = [] if self.file is None else _names(cells[self.file], place)
+        if not files and self.url is not None and cells[self.url]:
+            files = [str(cells[self.url]).partition("?")[0].rpartition("/")[2]]
         values = [cells[column] for column in self.texts]
         # Among caption_1 to caption_5, an empty one is just an image with fewer.
         values = [value for value in values if value] or values[:1]
         captions = [text for value in values for text in _captions(value, place)]
         split = None if self.split is None or cells[self.split] is None else str(cells[self.split])
-        key = file if file and self.id == self.file else _name(cells[self.id], place)
-        return Row(place, key, captions, file or None, split)
+        key = "+".join(files) if files and self.id == self.file else _name(cells[self.id], place)
+        study = None if self.study is None else cells[self.study]
+        return Row(
+            place, key, captions, files, split, fields, str(study) if isinstance(study, (int, str)) else None
+        )
+
+    def other_names(self, names: Sequence[str]) -> list[str]:
+        used = {self.id, self.file, self.split, *self.texts}
+        return [name for column, name in enumerate(names) if column not in used and plain(name)]
 
 
-def find_layout(names: Sequence[str], chosen: Columns, place: str) -> Layout | None:
+def find_layout(
+    names: Sequence[str], chosen: Columns, place: str, nested: Collection[str] = ()
+) -> Layout | None:
     """The layout under this header, or `None` if it lacks an image or a text column."""
     keys = [*map(plain, names)]
     usual = (_PREDICTED, *_TEXT) if chosen.of_system else (*_TEXT, "reference references")
@@ -67,6 +79,10 @@ def find_layout(names: Sequence[str], chosen: Columns, place: str) -> Layout | N
         texts = _matching(keys, [plain(chosen.text)])
     else:
         texts = _matching([key.rstrip("0123456789") for key in keys], _groups(chosen.text, usual))
+    if not texts:
+        # A nested field, such as Description.Caption, goes by its last part when no plain one fits.
+        leaves = [plain(name.rpartition(".")[2]) if name in nested else "" for name in names]
+        texts = _matching(leaves, _groups(chosen.text, usual))
     file = _matching(keys, _groups(chosen.image, _FILE))
     url = [] if chosen.image else _matching(keys, _URL)[:1]
     key = file if chosen.image else _matching(keys, _ID) or file or _matching(keys, _LAST_RESORT) or url
@@ -84,11 +100,12 @@ def find_layout(names: Sequence[str], chosen: Columns, place: str) -> Layout | N
                 f"{place}: any of {_listed([names[column] for column in found])} could be the {flag}. "
                 f"Choose one with --{flag}-column."
             )
-    used = {*key, *file, *url, *texts, *split}
-    if unused := [name for column, name in enumerate(names) if column not in used and keys[column]]:
+    study = _matching(keys, _STUDY) if key == file and not chosen.image else []
+    layout = Layout(key[0], texts, *(next(iter(found), None) for found in (file, url, split, study)))
+    if others := layout.other_names(names):
         taken = _listed([names[column] for column in (*key, *texts)])
-        logger.info("%s: images and captions are read from %s. Not read: %s.", place, taken, _listed(unused))
-    return Layout(key[0], texts, *(next(iter(found), None) for found in (file, url, split)))
+        logger.info("%s: images and captions are read from %s, and not %s.", place, taken, _listed(others))
+    return layout
 
 
 def no_layout(names: Sequence[str], chosen: Columns, place: str) -> UserError:
@@ -113,12 +130,14 @@ def _listed(names: Sequence[str]) -> str:
     return some_of([repr(name.strip()[:40]) for name in names], shown=8)
 
 
+def _names(value: Any, place: str) -> list[str]:
+    return [
+        _name(one, place) for one in (value if isinstance(value, list) else [value]) if one not in (None, "")
+    ]
+
+
 def _name(value: Any, place: str) -> str:
     """An id or a file name, as text."""
-    if isinstance(value, list) and value:
-        if len(value) > 1:
-            logger.warning("%s has %d photos. The first stands for them.", place, len(value))
-        value = value[0]
     if isinstance(value, dict):
         # Hugging Face datasets export an image as its bytes and its path.
         value = value.get("path")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from osct_plugin.errors import UserError, require, some_of
 from osct_plugin.sources.captions.documents import read_json
-from osct_plugin.sources.captions.record import Columns, Row, clean, gather
+from osct_plugin.sources.captions.record import Columns, Row, clean, gather, with_study_ids
 from osct_plugin.sources.captions.sidecars import find_sidecars, read_sidecars
 from osct_plugin.sources.captions.tables import read_table
 from osct_plugin.sources.example import SPLIT_NAMES, Example
@@ -54,6 +54,9 @@ def _folder_rows(source: Path, chosen: Columns) -> Iterator[Row]:
     sidecars = {*pairs.values()} - {None}
     near = [path for pattern in ("[!.]*", "[!.]*/[!.]*") for path in sorted(source.glob(pattern))]
     near = [path for path in near if path not in pairs and path not in sidecars]
+    # The dataset may hold osct's own DATA and RUN folders.
+    own = {path.parent for path in near if path.name in ("features.h5", "run.json")} - {source}
+    near = [path for path in near if path.parent not in own]
     # Flickr8k's lemmatised copy of the captions lies beside the real one.
     near = [path for path in near if ".lemma." not in path.name and "dataset_info" not in path.name]
     near = [path for path in near if not _SPLIT_LIST.fullmatch(path.name)]
@@ -98,13 +101,14 @@ def _split_in_name(path: Path, source: Path) -> str | None:
 
 
 def _file_rows(path: Path, source: Path, chosen: Columns) -> Iterator[Row]:
-    rows = list(read_rows(read_text(path), path, chosen))
+    rows = with_study_ids(list(read_rows(read_text(path), path, chosen)))
     if path.parent.parent == source and path.parent.name.lower() in SPLIT_NAMES:
         # Hugging Face datasets keep a folder for each split, and may use the same file names in each.
+        folder = path.parent.name
         for number, row in enumerate(rows):
-            if row.file:
-                file = f"{path.parent.name}/{clean(row.file).removeprefix(f'{path.parent.name}/')}"
-                rows[number] = row._replace(file=file, id=file if row.id == row.file else row.id)
+            files = [f"{folder}/{clean(file).removeprefix(f'{folder}/')}" for file in row.files]
+            named_by_files = row.id == "+".join(row.files)
+            rows[number] = row._replace(files=files, id="+".join(files) if named_by_files else row.id)
     if any(row.split for row in rows):
         return iter(rows)
     listed, ids = list(_split_lists(path.parent)), {clean(row.id) for row in rows}

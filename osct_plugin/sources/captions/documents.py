@@ -11,6 +11,8 @@ from osct_plugin.sources.captions.record import Columns, Row
 from osct_plugin.sources.example import SPLIT_NAMES
 from osct_plugin.sources.text_files import json_field, numbered_lines, parse_json
 
+DEEPEST_FIELD = 5
+
 Record = tuple[str, Any, str | None]
 """Its place, its content and the split that it is listed under."""
 
@@ -66,15 +68,30 @@ def _numbered(entries: list[Any], place: str, split: str | None = None) -> list[
 def _read_records(records: list[Any], path: Path, chosen: Columns) -> Iterator[Row]:
     for place, record, _ in records:
         require(isinstance(record, dict), f"{place} is not an object with an image and a caption. Mend it.")
-    names = [*dict.fromkeys(name for _, record, _ in records for name in record)]
-    layout = find_layout(names, chosen, str(path))
-    for place, record, split in records:
+    flat_records = [_flattened(record) for _, record, _ in records]
+    names = [*dict.fromkeys(name for flat in flat_records for name in flat)]
+    nested = {*names} - {name for _, record, _ in records for name in record}
+    layout = find_layout(names, chosen, str(path), nested)
+    for (place, record, split), flat in zip(records, flat_records, strict=True):
         if layout is None:
             raise no_layout(names, chosen, str(path))
-        if not any(names[column] in record for column in layout.texts):
+        if not any(names[column] in flat for column in layout.texts):
             raise UserError(f'{place} has no "{names[layout.texts[0]]}". Mend or remove it.')
-        row = layout.row([record.get(name) for name in names], place)
+        others = layout.other_names(names)
+        fields = {name: value for name, value in record.items() if name in others or name not in flat}
+        row = layout.row([flat.get(name) for name in names], place, fields)
         yield row._replace(split=row.split or split)
+
+
+def _flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested fields under names such as "Description.Caption". An object with a path is one image."""
+    flat: dict[str, Any] = {}
+    for name, value in record.items():
+        if isinstance(value, dict) and "path" not in value and prefix.count(".") < DEEPEST_FIELD:
+            flat |= _flattened(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
+    return flat
 
 
 def _read_coco(document: dict[str, Any], path: Path, chosen: Columns) -> Iterator[Row]:
@@ -85,7 +102,9 @@ def _read_coco(document: dict[str, Any], path: Path, chosen: Columns) -> Iterato
         require(key not in known, f"{place} lists an image twice: {key}. List each image once.")
         known.add(key)
         split = json_field(entry, chosen.split or "split", str if chosen.split else (str, type(None)), place)
-        yield Row(place, key, [], json_field(entry, "file_name", (str, type(None)), place), split)
+        file = json_field(entry, "file_name", (str, type(None)), place)
+        fields = {name: value for name, value in entry.items() if name not in ("id", "file_name", "split")}
+        yield Row(place, key, [], [file] if file else [], split, fields)
     for number, entry in enumerate(json_field(document, "annotations", list, str(path)), start=1):
         place = f"{path}, annotation {number}"
         key = str(json_field(entry, "image_id", (int, str), place))
@@ -109,4 +128,4 @@ def _read_karpathy(entries: list[Any], path: Path) -> Iterator[Row]:
             captions.append(" ".join(map(str, tokens)) if fused else raw)
         file = f"{folder}/{name}" if folder else name
         split = json_field(entry, "split", (str, optional), place)
-        yield Row(place, name if key is None else str(key), captions, file, split)
+        yield Row(place, name if key is None else str(key), captions, [file], split)

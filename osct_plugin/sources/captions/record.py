@@ -1,13 +1,14 @@
 """What every reader yields, and how its rows become examples."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from osct_plugin import limits
 from osct_plugin.errors import UserError, require
-from osct_plugin.sources.example import Example, split_named
+from osct_plugin.sources.example import Example, Fields, split_named
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,16 @@ class Columns:
 
 
 class Row(NamedTuple):
-    """Some captions of one image. An image may have many rows."""
+    """Some captions and images of one example, which may have many rows."""
 
     place: str
     id: str
     captions: Sequence[str]
-    file: str | None = None
+    files: Sequence[str] = ()
     split: str | None = None
+    fields: Mapping[str, Any] = {}
+    study: str | None = None
+    """A general id, such as a case's. It may number the rows, or it may join several images."""
 
 
 def clean(text: str) -> str:
@@ -50,21 +54,42 @@ def checked(caption: str, place: str) -> str:
     return clean(caption)
 
 
-def gather(rows: Iterable[Row]) -> list[Example]:
-    """Each image once, in the order of its first row."""
-    images: dict[str, Example] = {}
+def with_study_ids(rows: list[Row]) -> list[Row]:
+    """Take the general ids as the examples' ids, if they join several images under the same captions.
+
+    Where a case's images each have captions of their own, each is an example.
+    """
+    if not all(row.study for row in rows):
+        return rows
+    captions: dict[str | None, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for row in rows:
-        key, file = clean(row.id), row.file and clean(row.file)
+        captions[row.study][row.id].update(filter(None, row.captions))
+    shared = [[*filter(None, by_id.values())] for by_id in captions.values() if len(by_id) > 1]
+    has_lists = any(len(row.files) > 1 for row in rows)
+    if (has_lists or shared) and all(texts == study[0] for study in shared for texts in study):
+        return [row._replace(id=str(row.study)) for row in rows]
+    return rows
+
+
+def gather(rows: Iterable[Row]) -> list[Example]:
+    """Each example once, in the order of its first row."""
+    examples: dict[str, Example] = {}
+    for row in rows:
+        key, files = clean(row.id), [clean(file) for file in row.files]
         require(bool(key), f"{row.place} names no image. Name one in every row.")
         if not (key.isascii() or key.encode(errors="ignore").decode() == key):
             raise UserError(f"The name {key!a} is not valid Unicode. Rename the file.")
-        if (image := images.get(key)) is None:
-            image = images[key] = Example(key)
+        if key not in examples:
+            examples[key] = Example(key, fields=Fields(row.fields))
+        example = examples[key]
         split = split_named(row.split, row.place) if row.split and row.split.strip() else None
-        if split and image.split not in (None, split):
-            raise UserError(f"{row.place}: {key} is in {split} and in {image.split}. Keep it in one split.")
-        if file and image.file not in (None, file):
-            raise UserError(f"{row.place}: {key} is both {image.file} and {file}. Give each its own id.")
-        image.split, image.file = image.split or split, image.file or file or None
-        image.references += [checked(caption, row.place) for caption in row.captions]
-    return list(images.values())
+        if split and example.split not in (None, split):
+            raise UserError(f"{row.place}: {key} is in {split} and in {example.split}. Keep it in one split.")
+        example.split = example.split or split
+        example.images += [file for file in dict.fromkeys(files) if file and file not in example.images]
+        captions = [checked(caption, row.place) for caption in row.captions]
+        if files and files[0] != example.images[0]:
+            # A row for a further image repeats the text, and is no second opinion.
+            captions = [caption for caption in captions if caption and caption not in example.references]
+        example.references += captions
+    return list(examples.values())

@@ -35,7 +35,7 @@ def read_sidecars(folder: Path, pairs: dict[Path, Path | None], lone: list[Path]
         name = photo.relative_to(folder)
         lines = [line for _, line in numbered_lines(read_text(sidecar))] if sidecar else []
         split = name.parts[0] if name.parts[0].lower() in SPLIT_NAMES else None
-        yield Row(str(sidecar or photo), name.as_posix(), lines, name.as_posix(), split)
+        yield Row(str(sidecar or photo), name.as_posix(), lines, [name.as_posix()], split)
 
 
 def _stem(path: Path) -> str:

@@ -40,6 +40,7 @@ def read_table(text: str, path: Path, chosen: Columns) -> Iterator[Row]:
     # A bare delimiter in a caption moves its end to the next column, and makes its row longer than others.
     text_is_last = layout.texts[-1] == width - 1
     longest = math.inf if text_is_last else max(len(names), median_low(len(cells) for _, cells in rows))
+    others = {name: header.index(name) for name in layout.other_names(header)} if header else {}
     for number, cells in rows:
         place = f"{path}, line {number}"
         # Files that were joined together repeat their header.
@@ -56,11 +57,11 @@ def read_table(text: str, path: Path, chosen: Columns) -> Iterator[Row]:
                 f"Separate them with {delimiter!r}, and put a caption that holds one in double quotes."
             )
         values: list[Any] = [*cells, *[""] * width]
-        for column in layout.texts:
-            values[column] = _listed_captions(values[column], place)
         if not header or is_photo(_CAPTION_NUMBER.sub("", values[layout.id])):
             values[layout.id] = _CAPTION_NUMBER.sub("", values[layout.id])
-        yield layout.row(values, place)
+        for column in {*layout.texts, layout.file} - {None}:
+            values[column] = _listed(values[column], place)  # type: ignore[index]
+        yield layout.row(values, place, {name.strip(): values[column] for name, column in others.items()})
 
 
 def _find_start(text: str, path: Path, chosen: Columns) -> tuple[int, str, Cells | None, Layout]:
@@ -128,11 +129,11 @@ def _parsed(
     return rows
 
 
-def _listed_captions(cell: str, place: str) -> str | list[str]:
+def _listed(cell: str, place: str) -> str | list[str]:
     """A cell may hold a list, as JSON, Python or NumPy prints one."""
     if not re.fullmatch(r"""\s*\[\s*["'].*\]\s*""", cell[: 10 * limits.CHARACTERS_IN_A_TEXT], re.DOTALL):
         return cell
-    broken = UserError(f"{place}: cannot read the list of captions. Give each its own row.")
+    broken = UserError(f"{place}: cannot read the list in a cell. Give each its own row.")
     if len(cell) > 10 * limits.CHARACTERS_IN_A_TEXT or not _LIST.fullmatch(cell):
         raise broken
     try:

@@ -3,14 +3,14 @@
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 
 from osct_plugin.errors import UserError, require
-from osct_plugin.sources.regions import Regions, as_stored, check_shape
+from osct_plugin.sources.regions import Regions, as_stored, check_shape, joined_regions
 
 READ_ERRORS = (OSError, ValueError, EOFError, BadZipFile, zlib.error)
 
@@ -64,6 +64,21 @@ class Entry:
                 "Extract them again."
             )
         return regions._replace(features=as_stored(features.reshape(self.count, self.width), self.place))
+
+
+def joined_entry(parts: Sequence[Entry]) -> Entry:
+    """One example's several images."""
+    first = parts[0]
+    if any(part.width != first.width for part in parts):
+        raise UserError(
+            f"{first.place} and the other images of its example differ in width. Extract them again."
+        )
+    return replace(
+        first,
+        shape=(sum(part.count for part in parts), first.width),
+        load=lambda: joined_regions([part.read() for part in parts]),
+        has_boxes=all(part.has_boxes for part in parts),
+    )
 
 
 def unreadable(place: str, error: object) -> UserError:

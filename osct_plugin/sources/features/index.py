@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from hashlib import sha256
 from itertools import chain
 from pathlib import Path
@@ -13,7 +14,7 @@ from osct_plugin.sources import image_names
 from osct_plugin.sources.example import Example
 from osct_plugin.sources.features.arrays import index_array
 from osct_plugin.sources.features.bottom_up import index_tsv
-from osct_plugin.sources.features.entry import Entry
+from osct_plugin.sources.features.entry import Entry, joined_entry
 from osct_plugin.sources.features.hdf5 import index_hdf5
 from osct_plugin.sources.regions import FeatureSource
 
@@ -60,14 +61,29 @@ def _files_at(path: Path) -> list[Path]:
     return files
 
 
-def match_entries(images: Sequence[Example], entries: Sequence[Entry]) -> list[Entry | None]:
+def match_entries(examples: Sequence[Example], entries: Sequence[Entry]) -> list[Entry | None]:
+    """Each example's features: those under its id, or else those of all its images, joined."""
+    several = [example for example in examples if len(example.images) > 1]
+    found = _match([replace(one, images=[]) if len(one.images) > 1 else one for one in examples], entries)
+    if not several:
+        return found
+    names = [*dict.fromkeys(name for example in examples for name in example.image_names)]
+    by_name = dict(zip(names, _match([Example(name) for name in names], entries), strict=True))
+    for row, example in enumerate(examples):
+        parts = [entry for name in example.image_names if (entry := by_name[name])]
+        if found[row] is None and len(parts) == len(example.image_names):
+            found[row] = joined_entry(parts)
+    return found
+
+
+def _match(images: Sequence[Example], entries: Sequence[Entry]) -> list[Entry | None]:
     """Each image's entry. One way of naming serves all, so that no image gets another's by chance."""
     forms: list[Callable[[str], str]] = [image_names.portable, image_names.bare, image_names.stem]
     forms += [image_names.coco_number]
     if all(entry.unpadded for entry in entries):
         forms += [lambda name: re.sub(r"^0+(?=\d+$)", "", image_names.stem(name))]
     keys = [entry.key for entry in entries]
-    namings = [[image.id for image in images], [image.file or image.id for image in images]]
+    namings = [[image.id for image in images], [image.image_names[0] for image in images]]
     if {image_names.bare(key) for key in keys if "/" in key} & {*map(image_names.bare, chain(*namings))}:
         # Both sides have the same folders, so a name in another folder is another image.
         forms = forms[:2]

@@ -1,0 +1,57 @@
+"""The value of --reward: terms joined by commas, each NAME or NAME=WEIGHT."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+
+from osct_plugin.errors import UserError, require
+from osct_plugin.metrics.functions import UserFunction, is_function
+
+BUILT_IN = ("cider", "bleu4", "rouge_l")
+SUM = "reward_sum"
+"""The name of the weighted sum in validation."""
+
+
+@dataclass(frozen=True)
+class Term:
+    name: str
+    weight: float = 1.0
+    function: UserFunction | None = None
+
+
+CIDER_ALONE = (Term("cider"),)
+
+
+def parse_reward(spec: str | None, import_functions: bool = True) -> tuple[Term, ...]:
+    """Without `import_functions` they are left out, as they must be if the spec came from a checkpoint."""
+    if spec is None:
+        return CIDER_ALONE
+    terms = []
+    for written in spec.split(","):
+        name, weight = _split_weight(written.strip())
+        built_in = name.lower().replace("-", "").replace("rougel", "rouge_l")
+        if built_in in BUILT_IN:
+            terms.append(Term(built_in, weight))
+        elif not is_function(name):
+            raise UserError(
+                f"--reward has {name!r}, which is none of {', '.join(BUILT_IN)} or FILE.py:FUNCTION."
+            )
+        elif import_functions:
+            function = UserFunction(name)
+            terms.append(Term(function.name, weight, function))
+    names = [term.name for term in terms]
+    require(len({*names}) == len(names), f"--reward has two terms of one name: {', '.join(names)}. Keep one.")
+    require(
+        not import_functions or any(term.weight for term in terms), "--reward needs a weight that is not 0."
+    )
+    return tuple(terms) or CIDER_ALONE
+
+
+def _split_weight(term: str) -> tuple[str, float]:
+    name, equals, weight = term.rpartition("=")
+    if not equals or is_function(weight):
+        return term, 1.0
+    with suppress(ValueError):
+        if math.isfinite(float(weight)):
+            return name.strip(), float(weight)
+    raise UserError(f"--reward has the weight {weight!r} for {name}. Give a number, as in {name}=0.5.")

@@ -1,0 +1,106 @@
+"""A lossless vocabulary: common words whole, rarer ones in pieces, and unseen characters as their bytes."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import regex
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from osct_plugin.errors import UserError
+from osct_plugin.text.segmenters import ENGLISH, Segmenter
+from osct_plugin.text.vocabulary import SPECIAL_SYMBOLS, UNKNOWN, Vocabulary, WordVocabulary
+
+MOST_PIECES, LONGEST_PIECE = 16_000, 24
+_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+# No piece crosses from letters to digits or signs, so no text can spell a special symbol or a byte's name.
+# A Han character stands alone, or whole phrases would become tokens that generalise to nothing.
+_CHUNK = r" ?\p{Han}| ?[\p{L}\p{M}&&\P{Han}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+?(?= \S)|\s+"
+
+
+class SubwordVocabulary(Vocabulary):
+    subwords: str
+
+    def __init__(self, subwords: str, segmenter: Segmenter = ENGLISH) -> None:
+        try:
+            self._tokenizer = Tokenizer.from_str(subwords)
+        except Exception as error:  # The library raises no narrower kind.
+            raise UserError(f"The stored subword vocabulary is damaged: {error}.") from error
+        self.subwords = subwords
+        ids = self._tokenizer.get_vocab()
+        self.pieces = sorted(ids, key=ids.__getitem__)
+        super().__init__(map(_symbol, self.pieces), segmenter)
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(_valid(text), add_special_tokens=False).ids
+
+    def tokenise(self, text: str) -> list[str]:
+        return [self.symbols[index] for index in self.encode(text)]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The exact inverse of `encode`."""
+        return self._tokenizer.decode([index for index in ids if index > UNKNOWN])
+
+    def spell(self, ids: Iterable[int]) -> str:
+        """On one line, since every command prints a line for each text."""
+        return regex.sub(r"[\s\p{Cc}]*[\p{Cc}\p{Zl}\p{Zp}][\s\p{Cc}]*", " ", self.decode(ids)).strip()
+
+
+def learn_subwords(
+    texts: Sequence[str], min_count: int, segmenter: Segmenter, keep: Iterable[str] = ()
+) -> SubwordVocabulary:
+    """Every character of the texts, the pieces that they use `min_count` times, and the pieces to `keep`.
+
+    Byte-pair encoding finds the pieces. They are stored as a unigram model, which needs no list of merges:
+    so pieces that were only steps on the way cost no logits, and two vocabularies are easily joined.
+    """
+    texts = [_valid(text) for text in texts]
+    pairs = _tokenizer(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=2 * MOST_PIECES,
+        min_frequency=min_count,
+        max_token_length=LONGEST_PIECE,
+        show_progress=False,
+    )
+    pairs.train_from_iterator(texts, trainer)
+    used = Counter(piece for text in texts for piece in pairs.encode(text).tokens)
+    common = [piece for piece, count in used.most_common(MOST_PIECES) if count >= min_count]
+    characters = sorted(set().union(*used))
+    pieces = dict.fromkeys([*SPECIAL_SYMBOLS, *_BYTES, *keep, *common, *characters])
+    total = used.total() + len(pieces)
+    scored = [(piece, math.log((used[piece] + 1) / total)) for piece in pieces]
+    unigram = _tokenizer(models.Unigram(scored, UNKNOWN, byte_fallback=True))
+    return SubwordVocabulary(json.dumps(json.loads(unigram.to_str())), segmenter)
+
+
+def pieces_of(vocabulary: Vocabulary) -> list[str]:
+    """The pieces of text that a vocabulary's tokens stand for. A word has a space before it."""
+    if isinstance(vocabulary, SubwordVocabulary):
+        return vocabulary.pieces
+    return [f" {word}" for word in vocabulary.ids if word.isalpha()]
+
+
+def restore_vocabulary(symbols: Iterable[str], subwords: str | None, segmenter: Segmenter) -> Vocabulary:
+    """From what a DATA folder or a checkpoint stores."""
+    return SubwordVocabulary(subwords, segmenter) if subwords else WordVocabulary(symbols, segmenter)
+
+
+def _tokenizer(model: Any) -> Tokenizer:
+    tokenizer = Tokenizer(model)
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(_CHUNK), "isolated")
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    return tokenizer
+
+
+def _symbol(piece: str) -> str:
+    """A piece's name in dict.txt and ARPA files, which separate names by spaces."""
+    return regex.sub(
+        r"[\s\p{C}▁\\]", lambda found: "▁" if found[0] == " " else f"\\{ord(found[0]):x};", piece
+    )
+
+
+def _valid(text: str) -> str:
+    """JSON can hold half of a surrogate pair, which is no character."""
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,175 @@
+"""--reward: its spec, its terms on words and on subwords, and a user's own function from end to end."""
+
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from pycocoevalcap.cider.cider import Cider
+from pycocoevalcap.rouge.rouge import Rouge
+from torch.nn.utils.rnn import pad_sequence
+
+import osct_plugin
+from helpers import PLUGIN, assert_one_message, logged, train
+from osct_plugin import UserError
+from osct_plugin.data.writing import learn_words
+from osct_plugin.history import History
+from osct_plugin.metrics.collapse import find_collapse
+from osct_plugin.rewards.reward import Reward, RewardSettings
+from osct_plugin.rewards.spec import parse_reward
+from osct_plugin.sources.example import Example, Fields
+from osct_plugin.tasks.checkpoints import open_alone, updates_of
+from osct_plugin.text.segmenters import ENGLISH
+from osct_plugin.text.subwords import learn_subwords
+from osct_plugin.text.vocabulary import END, PAD, WordVocabulary
+from programs import command
+
+FUNCTIONS = """
+import pathlib
+pathlib.Path(__file__).with_name("imported").touch()
+
+def says_mat(texts, examples):
+    return [float("mat" in text) for text in texts]
+
+def echoes(texts, examples):
+    return [len(text) + example.fields["a.b"] for text, example in zip(texts, examples)]
+
+def raises(texts, examples):
+    return {}["organ"]
+
+def exits(texts, examples):
+    raise SystemExit(0)
+
+nan = lambda texts, examples: [float("nan")] * len(texts)
+short = lambda texts, examples: [1.0]
+scalar = lambda texts, examples: 1.0
+words = lambda texts, examples: ["good"] * len(texts)
+loss = says_mat
+
+def tires(texts, examples, calls=[]):
+    calls.append(1)
+    return [1 / (len(calls) < 4)] * len(texts)
+"""
+REFERENCES = [["A Cat, with a quokka.", "A cat"], ["A dog with a quokka!"], ["An MRI; a wombat."]]
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "my=rewards.py").write_text(FUNCTIONS)
+    return tmp_path / "my=rewards.py"
+
+
+def scores_of(texts, spec, vocabulary, end_token=False):
+    examples = [Example(str(row), group, fields=Fields(a={"b": row})) for row, group in enumerate(REFERENCES)]
+    reward = Reward(RewardSettings(parse_reward(spec), end_token=end_token), examples, vocabulary)
+    tokens = pad_sequence([torch.tensor([*vocabulary.encode(text), END]) for text in texts], True, PAD)
+    return reward(tokens.unsqueeze(1), reward.batch(range(3))).flatten().tolist()
+
+
+@given(
+    st.lists(
+        st.lists(st.sampled_from(["A", "cat,", "quokka.", "with", "emu", "Yak", "MRI"])),
+        min_size=3,
+        max_size=3,
+    )
+)
+def test_subwords_are_scored_as_the_words_that_they_spell(words):
+    texts = [" ".join(text) for text in words]
+    vocabulary = learn_subwords(["A cat"], 1, ENGLISH)
+    references = {
+        row: [" ".join(ENGLISH.words(text)) for text in group] for row, group in enumerate(REFERENCES)
+    }
+    hypotheses = {row: [" ".join(ENGLISH.words(text))] for row, text in enumerate(texts)}
+    cider, rouge = (scorer.compute_score(references, hypotheses)[1] for scorer in (Cider(), Rouge()))
+    assert scores_of(texts, "CIDEr=2, rouge_l=-1", vocabulary) == pytest.approx(2 * cider - rouge, abs=1e-4)
+
+
+def test_both_vocabularies_give_one_reward_and_a_function_sees_printed_texts(file):
+    texts = ["A cat with a.", "A dog.", "A wombat."]
+    everything = [text for group in REFERENCES for text in group]
+    vocabularies = learn_words(everything, 1, ENGLISH), learn_subwords(everything, 3, ENGLISH)
+    as_words, as_subwords = (scores_of(texts, "cider,bleu4", one, end_token=True) for one in vocabularies)
+    assert as_words == pytest.approx(as_subwords) and min(as_words) > 0
+    for vocabulary in vocabularies:
+        assert scores_of(texts, f"{file}:echoes=0.5", vocabulary) == [6.5, 3.5, 5.5]
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("spice", "none of cider"),
+        ("cider=much", "Give a number"),
+        ("cider=nan", "Give a number"),
+        ("cider,cider=2", "two terms of one name"),
+        ("cider=0", "not 0"),
+        ("gone.py:f", "no file gone.py"),
+        ("FILE:absent", "no function absent"),
+        ("FILE:loss", "Rename"),
+        ("FILE:raises", "raises raised KeyError at line 12: 'organ'"),
+        ("FILE:exits", "exits raised SystemExit"),
+        ("FILE:nan", "nan returned 'nan'"),
+        ("FILE:short", "short returned 1 scores for 3 texts"),
+        ("FILE:scalar", "scalar returned float"),
+        ("FILE:words", "words returned 'good'"),
+    ],
+)
+def test_mistakes_are_named(file, spec, message):
+    with pytest.raises(UserError, match=message):
+        scores_of(["a"] * 3, spec.replace("FILE", str(file)), WordVocabulary(["a"]))
+
+
+def test_rl_learns_a_function_that_no_checkpoint_imports(animals, warm_start, file, tmp_path):
+    flags = ["--criterion", "scst", "--finetune-from-model", warm_start.checkpoint, "--lr", "2e-3"]
+    flags += ["--reward", f"cider=0.1,{file}:says_mat", "--best-checkpoint-metric", "says_mat"]
+    result = train(animals, tmp_path / "rl", *flags, "--max-update", 30, "--policy-temperature", 1)
+    first, *_, last = logged(result, "train_inner")
+    assert (
+        first["says_mat"] + 0.2
+        < last["says_mat"]
+        == pytest.approx(last["reward"] - last["cider"] / 10, abs=1e-3)
+    )
+    valid = logged(result, "valid")[-1]
+    assert valid["valid_reward_sum"] == pytest.approx(
+        valid["valid_says_mat"] + valid["valid_cider"] / 1000, abs=1e-3
+    )
+
+    file.with_name("imported").unlink()
+    flags = [
+        animals,
+        *PLUGIN,
+        "--path",
+        tmp_path / "rl/checkpoint_last.pt",
+        "--batch-size",
+        50,
+        "--num-workers",
+        0,
+    ]
+    command("fairseq-validate", *flags)
+    command("fairseq-generate", *flags, "--beam", 1, "--gen-subset", "valid", "--results-path", tmp_path)
+    osct_plugin.CaptionModel(tmp_path / "rl/checkpoint_last.pt")
+    assert not file.with_name("imported").exists()
+
+    (tmp_path / "dull.json").write_text(json.dumps({f"valid{row}": "A cat." for row in range(25)}))
+    systems = [tmp_path / "dull.json", tmp_path / "generate-valid.txt"]
+    _, learned = osct_plugin.score(animals, systems, metrics=["CIDEr", f"{file}:says_mat"]).values()
+    assert (
+        learned["says_mat"] == pytest.approx(valid["valid_says_mat"])
+        and learned["against"]["says_mat"]["p"] < 0.01
+    )
+
+
+def test_a_function_that_fails_in_training_leaves_the_last_checkpoint_whole(animals, file, tmp_path):
+    flags = ["--criterion", "scst", "--reward", f"{file}:tires", "--lr", "1e-3", "--save-interval-updates", 1]
+    result = train(animals, tmp_path / "rl", *flags, "--max-update", 9, check=False)
+    assert_one_message(result, "tires raised ZeroDivisionError")
+    assert updates_of(open_alone(tmp_path / "rl/checkpoint_last.pt")) == 1
+
+
+@pytest.mark.parametrize(("gain", "cider", "warns"), [(1, 20, True), (1, 50, False), (-1, 20, False)])
+def test_a_rising_function_with_collapsing_texts_is_warned_of(gain, cider, warns):
+    records = {"train": [{"mine": 1}, {"mine": 1 + gain}], "valid": [{"cider": 60}, {"cider": cider}]}
+    warning = find_collapse(History({"functions": ["mine"]}, records))
+    assert warning == (
+        "The reward mine rose while the texts collapsed: CIDEr fell from 60 to 20." if warns else None
+    )
