@@ -18,6 +18,7 @@ from torch import distributed
 
 from osct_plugin.errors import UserError, require
 from osct_plugin.options import option
+from osct_plugin.tasks.adapter import command_config
 
 logger = logging.getLogger(__name__)
 
@@ -146,8 +147,6 @@ class Pacer:
 @dataclass
 class LinearToEndConfig(FairseqDataclass):
     lr: List[float] = II("optimization.lr")  # noqa: UP006
-    # Under its own name, fairseq would copy the flag's value here, and the schedule would not follow it.
-    last_update: int = II("optimization.max_update")
 
 
 @register_lr_scheduler("linear_to_end", dataclass=LinearToEndConfig)
@@ -155,9 +154,11 @@ class LinearToEnd(FairseqLRScheduler):
     """Rises for a twentieth of the run, then falls to 0 at --max-update, wherever that has been moved."""
 
     def step_update(self, num_updates: int) -> float:
-        require(self.cfg.last_update > 0, "--lr-scheduler linear_to_end needs --max-update.")
-        rising = (num_updates + 1) / self.cfg.last_update / WARM_UP_SHARE
-        falling = (1 - num_updates / self.cfg.last_update) / (1 - WARM_UP_SHARE)
+        # The command's own config, since `self.cfg` is a copy that was made at the start.
+        last_update = command_config(self.cfg).optimization.max_update
+        require(last_update > 0, "--lr-scheduler linear_to_end needs --max-update.")
+        rising = (num_updates + 1) / last_update / WARM_UP_SHARE
+        falling = (1 - num_updates / last_update) / (1 - WARM_UP_SHARE)
         rate = self.cfg.lr[0] * max(0.0, min(rising, falling, 1.0))
         self.optimizer.set_lr(rate)
         return rate

@@ -21,10 +21,10 @@ def run(monkeypatch):
         )
         done, start = resume.done if resume else 0, clock.now
         pacer = pacing.Pacer(cfg, resume and resume.state, done)
-        schedule = SimpleNamespace(optimizer=SimpleNamespace(set_lr=lambda rate: None))
+        monkeypatch.setattr(pacing, "command_config", lambda _: cfg)
+        schedule = SimpleNamespace(cfg=cfg.optimization, optimizer=SimpleNamespace(set_lr=lambda rate: None))
         rates, validated = [], []
         while done < cfg.optimization.max_update and done != until:
-            schedule.cfg = SimpleNamespace(lr=[1.0], last_update=cfg.optimization.max_update)
             rates.append(pacing.LinearToEnd.step_update(schedule, done))
             done += 1
             clock.now += seconds(done)
