@@ -10,6 +10,7 @@ from osct_plugin.cli import prepare as prepare_command
 from osct_plugin.cli import score as score_command
 from osct_plugin.cli import train as train_command
 from osct_plugin.errors import UserError, file_errors_explained
+from osct_plugin.files import forget_inputs
 from osct_plugin.metrics.functions import forget_imports
 from osct_plugin.options import flag_of
 
@@ -61,6 +62,7 @@ def _call(command: ModuleType, positional: list[AnyPath], options: dict[str, Any
     if positional:
         words += ["--", *map(str, positional)]
     forget_imports()
+    forget_inputs()
     parser = _RaisingParser(add_help=False, allow_abbrev=False)
     command.add_arguments(parser)
     with file_errors_explained():

@@ -9,6 +9,11 @@ from functools import cache
 from traceback import format_exception, walk_tb
 from types import TracebackType
 
+DIVERGED = (
+    "Training has diverged: its weights or its loss are no longer usable numbers. Nothing since was saved. "
+    "Lower --lr or add --clip-norm 1, and run the command again to resume from the last checkpoint."
+)
+
 
 class UserError(Exception):
     """A mistake that the user can mend. The message names the cause and the remedy."""

@@ -1,34 +1,115 @@
-"""Writing a file so that, whenever the work stops, its old content or its new content is whole."""
+"""The one way to write an output: whole or not at all, by one writer, and never over someone's work."""
 
 import csv
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from osct_plugin.errors import UserError
+from filelock import FileLock, Timeout
+
+from osct_plugin.errors import UserError, require
+
+_SIGNATURES = {
+    b"PK\x03\x04": "a checkpoint or an archive",
+    b"\x80\x02\x8a": "a checkpoint",
+    b"\x89HDF": "a file of features",
+    b"\x93NUMPY": "a file of features",
+    b"SQLite format": "a rating study",
+    b"PAR1": "a dataset",
+    b"\xff\xd8\xff": "a photo",
+    b"\x89PNG": "a photo",
+}
+DATA_FILES = (
+    "manifest.json",
+    "features.h5",
+    "dict.txt",
+    "tokenizer.json",
+    "train.jsonl",
+    "valid.jsonl",
+    "test.jsonl",
+)
+_inputs: set[tuple[int, int]] = set()
+"""The device and inode of each file that the present command has read, which no link can disguise."""
+
+
+def note_input(path: Path) -> None:
+    with suppress(OSError):
+        _inputs.add(_identity(path))
+
+
+def forget_inputs() -> None:
+    _inputs.clear()
+
+
+def check_outputs(*paths: Path | None, is_own: Callable[[Path], bool] = lambda path: False) -> None:
+    """Refuse outputs that would destroy work. `is_own` recognises an earlier result of the same kind."""
+    named = [path for path in paths if path and not _is_stream(path)]
+    for place, path in enumerate(named):
+        require(not path.is_dir(), f"{path} is a folder. Name a file to write.")
+        if path.resolve() in [other.resolve() for other in named[:place]]:
+            raise UserError(f"{path} is named for two outputs. Give each its own file.")
+        if path.exists() and _identity(path) in _inputs:
+            raise UserError(
+                f"{path} is one of this command's inputs, and would be overwritten. Name another."
+            )
+        if path.exists() and (kind := _precious_kind(path.resolve())) and not is_own(path):
+            raise UserError(f"{path} is {kind}, and would be overwritten. Name another file, or delete it.")
 
 
 @contextmanager
 def replacing(path: Path, remedy: str = "Check the free space and the permissions.") -> Iterator[Path]:
-    """A path to write, which becomes `path` once it is whole."""
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Name a file to write.")
-    unfinished = path.with_name(f"{path.name}.partial")
+    """A path to write, which becomes `path` once it is whole. A link, pipe or device is written through."""
+    if _is_stream(path):
+        yield path
+        return
+    target = path.resolve()
+    unfinished = target.with_name(f"{target.name}.partial")
+    busy = f"Another command is writing {path}. Wait for it, or name another file."
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield unfinished
-        sync(unfinished)
-        unfinished.replace(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with locked(target.with_name(f".{target.name}.lock"), busy):
+            try:
+                unfinished.unlink(missing_ok=True)
+                yield unfinished
+                sync(unfinished)
+                if target.exists():
+                    shutil.copymode(target, unfinished)
+                unfinished.replace(target)
+            finally:
+                unfinished.unlink(missing_ok=True)
     except (OSError, RuntimeError) as error:
         # torch's writer raises its own error over the operating system's.
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
         raise UserError(f"Cannot write {path}: {cause.strerror}. {remedy}") from error
+
+
+@contextmanager
+def locked(file: Path, busy: str) -> Iterator[None]:
+    """Hold a lock that the operating system frees however the process ends. `busy` is the refusal."""
+    lock = FileLock(file, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise UserError(busy) from error
+    try:
+        yield
     finally:
-        with suppress(OSError):
-            unfinished.unlink()
+        file.unlink(missing_ok=True)
+        lock.release()
+
+
+def is_locked(file: Path) -> bool:
+    try:
+        with FileLock(file, timeout=0) if file.exists() else nullcontext():
+            return False
+    except Timeout:
+        return True
+    except OSError:
+        return False
 
 
 def sync(path: Path) -> None:
@@ -53,3 +134,23 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 def _inert(cell: object) -> object:
     """An apostrophe keeps a spreadsheet from running text as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _is_stream(path: Path) -> bool:
+    is_descriptor = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
+    return is_descriptor or (path.exists() and not path.is_file() and not path.is_dir())
+
+
+def _precious_kind(path: Path) -> str | None:
+    if path.name in DATA_FILES and path.with_name("features.h5").exists():
+        return "part of a DATA folder"
+    if path.name in ("run.json", "history.jsonl"):
+        return "the record of a run"
+    with path.open("rb") as file:
+        start = file.read(16)
+    return next((kind for signature, kind in _SIGNATURES.items() if start.startswith(signature)), None)

@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from osct_plugin.errors import UserError, require
+from osct_plugin.files import note_input
 
 FILE, FORMAT = "history.jsonl", 2
 
+LOCK = ".lock"
+"""Beside the history, and held while its run trains."""
 WINDOW = 10
 """Updates in each of RL's records."""
 _TAKEN = (
@@ -34,7 +37,7 @@ class History:
     run: Record
     """Its settings, as docs/formats.md lists them."""
     records: dict[str, list[Record]]
-    """Of the kinds "train" and "valid", in order of updates."""
+    """Of the kinds "train", "valid" and "warning", in order of updates."""
 
 
 def append(path: Path, record: Mapping[str, Any]) -> None:
@@ -48,8 +51,9 @@ def append(path: Path, record: Mapping[str, Any]) -> None:
 
 def read_history(path: Path) -> History:
     """A resumed run repeats the updates since its checkpoint, and its records replace the earlier ones."""
+    note_input(path)
     run: Record = {}
-    records: dict[str, list[Record]] = {"train": [], "valid": []}
+    records: dict[str, list[Record]] = {"train": [], "valid": [], "warning": []}
     for line in path.read_text("utf-8", errors="replace").splitlines():
         try:
             record = json.loads(line)
@@ -58,7 +62,7 @@ def read_history(path: Path) -> History:
                 run = record
                 continue
             earlier = records[record["kind"]]
-            while earlier and earlier[-1]["updates"] >= record["updates"]:
+            while earlier and record["kind"] != "warning" and earlier[-1]["updates"] >= record["updates"]:
                 earlier.pop()
             earlier.append(record)
         except json.JSONDecodeError:

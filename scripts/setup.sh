@@ -5,7 +5,8 @@ cd "$(dirname "$0")/.."
 
 # The hook is copied into the environment, and the environment breaks if its folder moves.
 wanted=$({ pwd -P; cat pyproject.toml constraints.txt hook/osct_hook.*; } | cksum)
-[[ -f .venv/installed && $(<.venv/installed) == "$wanted" ]] && exit 0
+installed() { [[ -f .venv/installed && $(<.venv/installed) == "$wanted" ]]; }
+installed && exit 0
 
 supported() { "$1" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))' 2>/dev/null; }
 python=
@@ -33,6 +34,11 @@ if ((${#missing[@]})); then
   exit 1
 fi
 command -v java >/dev/null || echo "osct: Java was not found. All will work but the METEOR score." >&2
+
+# A second set-up waits here for the first. The lock lasts for as long as this script has the file open.
+exec 9<scripts/setup.sh
+"$python" -c 'import fcntl; fcntl.flock(9, fcntl.LOCK_EX)'
+installed && exit 0
 
 echo "Installing into .venv. The first time, this takes a few minutes." >&2
 # An environment's programs name its folder and its Python, so it cannot outlive a change of either.

@@ -9,7 +9,7 @@ from programs import command
 PACKAGE = ROOT / "osct_plugin"
 LAYERS = ["__init__", "api", "cli", "pipeline", "web", "inference", "register", "criterions", "tasks"]
 LAYERS += ["rl", "rewards", "models", "priors", "metrics", "data", "vision", "sources", "text", "compat"]
-LAYERS += ["history", "devices", "files", "progress", "options", "limits", "errors"]
+LAYERS += ["history", "devices", "files", "notices", "progress", "options", "limits", "errors"]
 
 
 def loaded_by(modules):

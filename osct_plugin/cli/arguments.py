@@ -53,10 +53,15 @@ def metric_names(text: str) -> list[str]:
         ) from error
 
 
-def add_column_arguments(parser: _ActionsContainer) -> None:
+def add_column_arguments(parser: _ActionsContainer, hypotheses: bool = False) -> None:
     for name, holds in (("image", "ids or file names"), ("text", "captions"), ("split", "splits")):
         about = f"the column or JSON field with the {holds}, if its name is unusual"
         parser.add_argument(f"--{name}-column", metavar="NAME", help=about)
+    if hypotheses:
+        parser.add_argument("--hypothesis-column", metavar="NAME", help="the one with a system's texts")
+    parser.add_argument(
+        "--encoding", metavar="NAME", help="of the captions, such as cp1250 (default: detected)"
+    )
 
 
 def add_language_argument(parser: _ActionsContainer) -> None:
@@ -65,4 +70,4 @@ def add_language_argument(parser: _ActionsContainer) -> None:
 
 
 def columns_of(args: Namespace) -> Columns:
-    return Columns(args.image_column, args.text_column, args.split_column)
+    return Columns(args.image_column, args.text_column, args.split_column, encoding=args.encoding)

@@ -3,6 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from osct_plugin.files import check_outputs
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
@@ -21,6 +23,7 @@ def run(args: Namespace) -> None:
     texts = [text for example in data.examples("train") for text in example.references]
     vocabulary = data.vocabulary
     lines = arpa_lines(map(vocabulary.tokenise, texts), args.order, marks_of(vocabulary))
+    check_outputs(args.out)
     with replacing(args.out) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(f"{line}\n" for line in lines)
     print(f"Wrote {args.out}, from {len(texts):,} references")

@@ -14,4 +14,5 @@ def run(args: Namespace) -> None:
 
     export(args.model, args.out)
     after, before = (path.stat().st_size / 1e6 for path in (args.out, args.model))
-    print(f"Wrote {args.out}: {after:.1f} MB, from {before:.1f} MB")
+    if args.out.is_file():
+        print(f"Wrote {args.out}: {after:.1f} MB, from {before:.1f} MB")

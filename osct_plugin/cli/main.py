@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from osct_plugin import __version__
 from osct_plugin.cli import caption, demo_data, estimate_lm, export, prepare, rate, report, score, train
 from osct_plugin.errors import file_errors_explained, report_user_errors
+from osct_plugin.files import forget_inputs
 
 COMMANDS = (train, caption, prepare, score, report, rate, export, estimate_lm, demo_data)
 
@@ -33,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
+    forget_inputs()
     try:
         with file_errors_explained():
             args.run(args)

@@ -80,9 +80,9 @@ def run(args: Namespace) -> None:
             "split": split,
             "images": count["images"],
             "references": count["references"],
-            "mean tokens": count["tokens"] / count["references"],
+            "mean tokens": count["tokens"] / max(count["references"], 1),
             "longest": count["longest"],
-            "unknown %": 100 * count["unknown_tokens"] / count["tokens"],
+            "unknown %": 100 * count["unknown_tokens"] / max(count["tokens"], 1),
             f"cut at {text.max_length} tokens": count["cut_references"],
         }
         for split, count in text.counts.items()

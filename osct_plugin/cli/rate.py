@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +13,7 @@ from tabulate import tabulate
 from osct_plugin.cli.arguments import add_column_arguments, columns_of, positive, whole
 from osct_plugin.data.references import locate_photos, read_references
 from osct_plugin.errors import UserError, require
-from osct_plugin.files import write_csv
+from osct_plugin.files import check_outputs, write_csv
 from osct_plugin.sources.hypotheses import HypothesisFile, short_names
 
 _VOTE_COLUMNS = (
@@ -42,7 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--references", type=Path, required=True, metavar="R", help="a DATA folder or a caption file")
     add("--hypotheses", type=Path, nargs=2, required=True, metavar=("A", "B"), help="as in osct score")
     add("--split", metavar="S", help="as in osct score")
-    add_column_arguments(new)
+    add_column_arguments(new, hypotheses=True)
     add("--images", type=Path, metavar="DIR", help="where the photos are, if R does not say")
     add("--count", type=positive, default=200, metavar="N", help="images to draw (default: %(default)s)")
     add("--seed", type=whole, default=1, help="for the images and the orders (default: %(default)s)")
@@ -60,12 +61,16 @@ def _new(args: Namespace) -> None:
     """Draw the images, and store them with both systems' texts."""
     from osct_plugin.web.study import Study, create_study
 
-    files, source = [*map(HypothesisFile, args.hypotheses)], args.references
+    source = args.references
+    files = [
+        HypothesisFile(path, args.hypothesis_column, columns_of(args), source) for path in args.hypotheses
+    ]
     references = read_references(source, args.split, files, columns_of(args))
     names = short_names(args.hypotheses)
     systems = {name: file.texts(references) for name, file in zip(names, files, strict=True)}
-    locate_photos(references, source, args.images)
-    create_study(args.study, references.images, systems, args.count, args.seed)
+    with tempfile.TemporaryDirectory() as scratch:
+        locate_photos(references, source, args.images, Path(scratch))
+        create_study(args.study, references.images, systems, args.count, args.seed)
     print(f"Wrote {args.study}: {' against '.join(systems)}, on {len(Study(args.study)):,} images")
 
 
@@ -110,8 +115,7 @@ def _results(args: Namespace) -> None:
     ]
     print(tabulate(rows, ["", "votes", "%", "95% interval"], floatfmt=".1f", missingval="-"))
     if args.csv:
-        if args.csv.resolve() == args.study.resolve():
-            raise UserError("--csv would overwrite the study. Name another.")
+        check_outputs(args.csv)
         better = {1: "a", 0: "tie", -1: "b"}
         lines = [
             (rater, image, a, text_a, b, text_b, "a" if a_first else "b", better[outcome], time)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from osct_plugin.cli.arguments import metric_names, positive, whole
 from osct_plugin.errors import require
-from osct_plugin.files import write_text
+from osct_plugin.files import check_outputs, write_text
 from osct_plugin.metrics.names import QUICK_METRICS
 from osct_plugin.sources.example import SPLITS
 from osct_plugin.web import GALLERY
@@ -22,14 +22,21 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--gallery", type=positive, default=GALLERY, metavar="N", help="images to show (default: %(default)s)"
     )
-    add("--seed", type=whole, default=1, help="for the gallery and the bootstrap (default: %(default)s)")
+    add(
+        "--seed",
+        type=whole,
+        default=1,
+        help="for the bootstrap, and ties in the gallery (default: %(default)s)",
+    )
 
 
 def run(args: Namespace) -> None:
     from osct_plugin.web.report import build_report, render_report
     from osct_plugin.web.runs import find_stages
 
-    require(args.out.suffix.lower() in (".html", ".htm"), f"--out {args.out} must end in .html.")
+    is_page = args.out.suffix.lower() in (".html", ".htm") or (args.out.exists() and not args.out.is_file())
+    require(is_page, f"--out {args.out} must end in .html.")
     report = build_report(find_stages(args.runs), args.split, args.data, args.metrics, args.seed)
+    check_outputs(args.out)
     write_text(args.out, render_report(report, args.metrics, args.gallery, args.seed))
     print(f"Wrote {args.out}")

@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     about = "each system's fairseq-generate output or caption file; the rest are compared with the first"
     add("--hypotheses", type=Path, nargs="+", required=True, metavar="H", help=about)
     add("--split", metavar="S", help="train, valid or test (default for DATA: the one generated, or test)")
-    add_column_arguments(parser)
+    add_column_arguments(parser, hypotheses=True)
     add_language_argument(parser)
     known = ", ".join([*ALL_METRICS, "FILE.py:FUNCTION"])
     add("--metrics", type=metric_names, default=METRICS, metavar="M,M", help=f"all, or among {known}")
@@ -71,6 +71,6 @@ def _print_examples(scoring: "Scoring", count: int) -> None:
     images, systems = scoring.references.images, scoring.systems
     in_all_systems = [key for key in images if all(key in texts for texts in systems.values())]
     for key in in_all_systems[:count]:
-        rows = [("reference", images[key].references[0])]
+        rows = [("reference", text) for text in images[key].references[:1]]
         rows += [(name, texts[key]) for name, texts in systems.items()]
         print(key, tabulate(rows, tablefmt="plain", disable_numparse=True), "", sep="\n")

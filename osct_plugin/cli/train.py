@@ -72,8 +72,8 @@ def _print_outcome(outcome: "Outcome") -> None:
     section = report.sections[0]
     images, systems = section.comparison.references.images, section.comparison.systems
     print(f"\n{_score_table(outcome)}")
-    for sentence in section.gains:
-        print(wrapped(sentence))
+    for gain in section.gains:
+        print(wrapped(str(gain)))
 
     warm_start, *_, rl = systems
     for key in list(images)[:EXAMPLES]:
@@ -105,7 +105,8 @@ def _score_table(outcome: "Outcome") -> str:
         row += [number("CIDEr", scores["CIDEr"]), span("CIDEr", interval) if interval else "-"]
         rows.append(row + [number(name, scores[name]) for name in others])
     validation = "valid CIDEr" if stages[0].metric == "cider" else "valid reward"
-    header = ["stage", validation, "test CIDEr", "95% interval", *others]
+    scored = "test CIDEr" if outcome.report.sections[0].comparison.split == "test" else "with a beam"
+    header = ["stage", validation, scored, "95% interval", *others]
     return str(
         tabulate(
             rows, header, "plain", disable_numparse=True, colalign=["left", *["right"] * (len(header) - 1)]

@@ -9,7 +9,7 @@ from importlib.machinery import FileFinder
 from pathlib import Path
 from typing import Any
 
-from osct_plugin.errors import report_user_errors
+from osct_plugin.errors import DIVERGED, UserError, report_user_errors
 from osct_plugin.files import replacing
 
 _AFTER_FAILED_SAVE = (
@@ -56,6 +56,7 @@ def import_plugin_by_name() -> None:
         if Path(getattr(args, "user_dir", None) or "").name == "osct_plugin":
             importlib.import_module("osct_plugin.register")
             report_user_errors()
+            explain_divergence()
         else:
             # The original keeps this on whichever function bears its name.
             vars(import_user_module).setdefault("memo", set())
@@ -109,3 +110,13 @@ def explain_failed_saves() -> None:
             torch.save(obj, file)
 
     checkpoint_utils.torch_persistent_save = save
+
+
+def explain_divergence() -> None:
+    """After a gradient of NaN, fairseq runs the batch again to log every layer, and then crashes."""
+    from fairseq import nan_detector
+
+    def refuse(detector: Any, *args: Any) -> None:
+        raise UserError(DIVERGED)
+
+    nan_detector.NanDetector.__init__ = refuse

@@ -1,19 +1,23 @@
 """The DATA folder: what `osct prepare` writes and all else reads."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from osct_plugin.data.staging import MANIFEST, current
-from osct_plugin.errors import UserError
+from osct_plugin.errors import UserError, some_of
+from osct_plugin.files import note_input
 from osct_plugin.sources.example import SPLITS, Example, Fields
 from osct_plugin.text.segmenters import stored_segmenter
 from osct_plugin.text.subwords import restore_vocabulary
 from osct_plugin.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from osct_plugin.data.features import FeatureFile
 
 FORMAT = 2
 DICTIONARY, SUBWORDS, FEATURES = "dict.txt", "tokenizer.json", "features.h5"
@@ -29,6 +33,8 @@ class Manifest:
     counts: dict[str, dict[str, int]]
     language: str | None = None
     vocabulary: str = "words"
+    skipped: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     format: int = FORMAT
 
 
@@ -48,6 +54,11 @@ class DataFolder:
             if fields["format"] > FORMAT:
                 raise UserError(f"{path} was written by a newer osct. Upgrade osct, or prepare it again.")
             self.manifest = Manifest(**fields)
+            limit, counts = self.manifest.max_length, self.manifest.counts
+            if not (type(limit) is int and limit > 0 and isinstance(self.manifest.extractor["name"], str)):
+                raise ValueError("its max_length or its extractor is not one")
+            if not all(isinstance(counts[split]["images"], int) for split in {"train", *counts}):
+                raise ValueError("its counts are not numbers")
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -58,28 +69,67 @@ class DataFolder:
             symbols = [symbol for symbol, _count in (line.rsplit(" ", 1) for line in lines)]
         with self.reading(SUBWORDS) as file:
             subwords = file.read_text("utf-8") if self.manifest.vocabulary == "subwords" else None
-        return restore_vocabulary(symbols, subwords, segmenter)
+        vocabulary = restore_vocabulary(symbols, subwords, segmenter)
+        if [*vocabulary.ids] != symbols:
+            raise self._disagreement(f"{DICTIONARY} repeats a token, or is not that of {SUBWORDS}")
+        return vocabulary
 
     def examples(self, split: str) -> list[Example]:
         """The split's examples, in the order that numbers the lines of `fairseq-generate`."""
         if split not in self.manifest.counts:
             raise UserError(f"{self.path} has no split {split!r}. Use {' or '.join(self.manifest.counts)}.")
         with self.reading(f"{split}.jsonl") as file, file.open(encoding="utf-8") as lines:
-            return [_example(json.loads(line), split) for line in lines]
+            examples = [_example(json.loads(line), split) for line in lines if line.strip()]
+        if not examples or len({example.id for example in examples}) < len(examples):
+            raise self._disagreement(f"{split}.jsonl is empty, or repeats an id")
+        return self._with_moved_photos(examples)
+
+    def check_features(self, features: "FeatureFile", examples: Sequence[Example] = ()) -> None:
+        if features.width != self.manifest.feature_width:
+            raise self._disagreement(f"{FEATURES} has width {features.width}, and {MANIFEST} another")
+        if missing := [example.id for example in examples if example.id not in features.rows]:
+            raise self._disagreement(f"{FEATURES} has nothing for {some_of(missing)}")
+
+    def _disagreement(self, what: str) -> UserError:
+        return UserError(
+            f"The files of {self.path} disagree: {what}. Edit the source, and run `osct prepare` again."
+        )
+
+    def _with_moved_photos(self, examples: list[Example]) -> list[Example]:
+        """Photos that were moved along with the folder are found by the ends of their old paths."""
+        first = next((Path(example.images[0]) for example in examples if example.images), None)
+        if first is None or first.exists():
+            return examples
+        here = self.path.resolve()
+        for old_root in reversed(first.parents[1:]):
+            for new_root in (here, *here.parents[:3]):
+                if (new_root / first.relative_to(old_root)).exists():
+                    for example in examples:
+                        example.images = [_moved(Path(path), old_root, new_root) for path in example.images]
+                    return examples
+        return examples
 
     @contextmanager
     def reading(self, name: str) -> Iterator[Path]:
         """The path of one of the folder's files. A failure to read it becomes a message."""
         try:
+            note_input(current(self.path, name))
             yield current(self.path, name)
-        except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
             raise UserError(
                 f"{self.path} is not a whole DATA folder: cannot read {name} ({error}). "
                 "Make one with `osct prepare SOURCE --out DATA`."
             ) from error
 
 
+def _moved(path: Path, old_root: Path, new_root: Path) -> str:
+    return str(new_root / path.relative_to(old_root) if path.is_relative_to(old_root) else path)
+
+
 def _example(row: dict[str, Any], split: str) -> Example:
+    texts = row["references"]
+    if not (isinstance(texts, list) and all(isinstance(text, str) for text in [row["id"], *texts])):
+        raise ValueError(f"the id or the references of {row['id']} are not text")
     images = row.get("paths") or ([row["path"]] if "path" in row else [])
     return Example(row["id"], row["references"], images, split, Fields(row.get("fields", {})))
 

@@ -1,15 +1,19 @@
 """Examples that must share a split, such as one patient's, or else the test would reward memory."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 from osct_plugin.errors import require, some_of
+from osct_plugin.notices import Notices
 from osct_plugin.sources.captions.columns import plain
 from osct_plugin.sources.example import Example
 
-logger = logging.getLogger(__name__)
+LONG_TEXT = 50
+"""In characters. Shorter texts, such as "No finding.", repeat by chance."""
+_REMEDY = "so scores may be too high. Put each case in one split, or draw them with --group-column."
 
 
 def group_keys(examples: Sequence[Example], column: str | None) -> list[str]:
@@ -30,15 +34,54 @@ def group_keys(examples: Sequence[Example], column: str | None) -> list[str]:
     return [root(example.image_names[0]) for example in examples]
 
 
-def warn_of_parted_groups(examples: Sequence[Example], groups: Sequence[str], column: str) -> None:
+def warn_of_parted_groups(
+    examples: Sequence[Example], groups: Sequence[str], column: str, notices: Notices
+) -> None:
     splits = defaultdict(set)
     for example, group in zip(examples, groups, strict=True):
         splits[group].add(example.split)
     if parted := sum(len(found) > 1 for found in splits.values()):
-        logger.warning(
+        notices.warn(
             f"The source's own splits part {parted:,} groups of {column}, so scores will be too high. "
             "Remove its splits to have them drawn by group."
         )
+
+
+def warn_of_shared_texts(examples: Sequence[Example], notices: Notices) -> None:
+    seen = {
+        text for one in examples if one.split == "train" for text in one.references if len(text) >= LONG_TEXT
+    }
+    held_out = [one for one in examples if one.split != "train"]
+    shared = [one.id for one in held_out if seen.intersection(one.references)]
+    if len(shared) >= max(2, 0.05 * len(held_out)):
+        notices.warn(
+            f"{len(shared):,} of {len(held_out):,} held-out images share a long text with training, {_REMEDY}"
+        )
+
+
+def warn_of_shared_photos(examples: Sequence[Example], notices: Notices) -> None:
+    """Only files that are as large as one in the other kind of split are read."""
+    training, held_out = (
+        {
+            path: Path(path).stat().st_size
+            for one in examples
+            if (one.split == "train") == is_training
+            for path in one.images
+        }
+        for is_training in (True, False)
+    )
+    sizes = {*training.values()} & {*held_out.values()}
+    seen = {_digest(path) for path, size in training.items() if size in sizes}
+    if copies := [
+        Path(path).name for path, size in held_out.items() if size in sizes and _digest(path) in seen
+    ]:
+        notices.warn(
+            f"{len(copies):,} held-out photo(s) copy training photos ({some_of(copies, 3)}), {_REMEDY}"
+        )
+
+
+def _digest(path: str) -> bytes:
+    return sha256(Path(path).read_bytes()).digest()
 
 
 def _column(examples: Sequence[Example], column: str) -> list[Any]:

@@ -7,6 +7,7 @@ from osct_plugin.data.folder import DataFolder, is_data_folder
 from osct_plugin.data.selection import Selection
 from osct_plugin.errors import UserError
 from osct_plugin.sources.captions.discovery import read_captions
+from osct_plugin.sources.captions.parquet import unpack_photos
 from osct_plugin.sources.captions.record import Columns
 from osct_plugin.sources.example import Example, References, split_named
 from osct_plugin.sources.hypotheses import HypothesisFile
@@ -39,7 +40,7 @@ def read_references(
                 "Give that folder as --references."
             )
         training = [image for image in images if image.split == "train"]
-        images = [image for image in images if split in (None, image.split)]
+        images = [image for image in images if image.split == split or (not split and image.references)]
         if not images:
             raise UserError(f"{source} has no {split} split. Leave out --split.")
     texts = [text for image in training for text in image.references]
@@ -50,12 +51,14 @@ def read_references(
     return References({image.id: image for image in images}, texts, segmenter, vocabulary)
 
 
-def locate_photos(references: References, source: Path, root: Path | None) -> None:
+def locate_photos(references: References, source: Path, root: Path | None, scratch: Path) -> None:
     """Give a caption file's examples the paths of their photos. A DATA folder has them already."""
     if root or not is_data_folder(source):
         selection = Selection([*references.images.values()])
         selection.note_photos(root or (source if source.is_dir() else source.parent))
-        references.images.update((example.id, example) for example in selection.images)
+        references.images.update(
+            (example.id, example) for example in unpack_photos(selection.images, scratch)
+        )
 
 
 def read_corpus(source: Path) -> list[list[str]]:

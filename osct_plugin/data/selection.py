@@ -3,18 +3,25 @@
 import logging
 import os
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from osct_plugin.data.groups import group_keys, warn_of_parted_groups
+from osct_plugin.data.groups import (
+    group_keys,
+    warn_of_parted_groups,
+    warn_of_shared_photos,
+    warn_of_shared_texts,
+)
 from osct_plugin.errors import UserError, require, some_of
+from osct_plugin.notices import Notices
 from osct_plugin.progress import tracked
+from osct_plugin.sources.captions.parquet import is_inside_parquet
 from osct_plugin.sources.captions.record import checked
 from osct_plugin.sources.example import RESTVAL, SPLIT_NAMES, Example
-from osct_plugin.sources.image_names import find_images
+from osct_plugin.sources.image_names import coco_number, files_below, find_images, is_photo
 from osct_plugin.text.ptb import has_words
 
 logger = logging.getLogger(__name__)
@@ -24,22 +31,30 @@ Found = TypeVar("Found")
 
 
 class Selection:
-    def __init__(self, images: list[Example], restval: bool = True) -> None:
+    def __init__(self, images: list[Example], restval: bool = True, notices: Notices | None = None) -> None:
         """Karpathy's restval images count as training, or without `restval` are left out."""
         self.images = images
-        self.skipped: list[str] = []
+        self.notices = notices or Notices()
         self._too_small: set[str] = set()
         if not restval:
             self._keep([image.split != RESTVAL for image in images], "of restval")
         self.images = [replace(i, split="train") if i.split == RESTVAL else i for i in self.images]
 
     def keep_those_with_words(self) -> None:
-        """Leave out captions that have no words, and images that have no captions."""
-        wordless = [image.id for image in self.images for text in image.references if not has_words(text)]
-        self._count("caption(s) without words", wordless)
+        """Leave out captions without words, and images without captions, but for a test split with none."""
+        captioned = {image.split for image in self.images if any(map(has_words, image.references))}
+        is_blind = [image.split == "test" and "test" not in captioned for image in self.images]
+        wordless = [
+            image.id
+            for image, blind in zip(self.images, is_blind, strict=True)
+            for text in image.references
+            if not (blind or has_words(text))
+        ]
+        self.notices.skip("caption(s) without words", wordless)
         self.images = [replace(i, references=[*filter(has_words, i.references)]) for i in self.images]
-        self._keep([bool(image.references) for image in self.images], "without captions")
-        require(bool(self.images), "No caption has a word in it. Check the file, and --text-column.")
+        kept = [bool(image.references) or blind for image, blind in zip(self.images, is_blind, strict=True)]
+        self._keep(kept, "without captions")
+        require(bool(captioned), "No caption has a word in it. Check the file, and --text-column.")
 
     def settle_splits(self, seed: int, group_column: str | None = None) -> None:
         """Keep the splits that the source gives, and draw those that it lacks. A group is never parted."""
@@ -69,7 +84,8 @@ class Selection:
             for group, image in zip(groups, images, strict=True)
         ]
         if group_column:
-            warn_of_parted_groups(self.images, groups, group_column)
+            warn_of_parted_groups(self.images, groups, group_column, self.notices)
+        warn_of_shared_texts(self.images, self.notices)
         self._refuse_shared(str)
         self._check_splits()
 
@@ -95,7 +111,7 @@ class Selection:
             if any(paths) and not all(paths)
         ]
         if skip:
-            self._count("missing photo(s) of examples that have others", partly)
+            self.notices.skip("missing photo(s) of examples that have others", partly)
         found = [
             [str(path) for path in paths if path] if all(paths) or (skip and any(paths)) else None
             for paths in located
@@ -104,6 +120,16 @@ class Selection:
         self.images = [
             replace(example, images=paths) for example, paths in zip(self.images, kept, strict=True)
         ]
+
+    def count_unnamed_photos(self, root: Path, named: Collection[str]) -> None:
+        """`named` has all the source's photos, even those that were left out for another reason."""
+        used = {path for example in self.images for path in example.images}
+        left_out = {*map(coco_number, named)} - {*map(coco_number, used)}
+        photos = [
+            path for path in files_below(root.absolute()) if is_photo(path.name) and str(path) not in used
+        ]
+        unnamed = [path.name for path in photos if coco_number(path.name) not in left_out]
+        self.notices.skip("photo(s) that no caption names", unnamed)
 
     def keep_readable_photos(self, skip: bool) -> list[list[Path]]:
         """Decode every photo, so that a broken one shows before the long work."""
@@ -120,6 +146,7 @@ class Selection:
         )
         self._check_splits()
         self._refuse_shared(os.path.realpath)
+        warn_of_shared_photos(self.images, self.notices)
         return [[*map(Path, example.images)] for example in self.images]
 
     def note_photos(self, root: Path | None) -> None:
@@ -134,8 +161,13 @@ class Selection:
 
     def _photos_in(self, root: Path) -> list[list[Path | None]]:
         names = [name for example in self.images for name in example.image_names]
-        paths = iter(find_images(root.absolute(), names, SPLIT_NAMES))
-        return [[next(paths) for _ in example.image_names] for example in self.images]
+        paths = iter(
+            find_images(root.absolute(), [name for name in names if not is_inside_parquet(name)], SPLIT_NAMES)
+        )
+        return [
+            [Path(name) if is_inside_parquet(name) else next(paths) for name in example.image_names]
+            for example in self.images
+        ]
 
     def _check_splits(self) -> None:
         if not any(image.split == "train" for image in self.images):
@@ -160,13 +192,8 @@ class Selection:
 
     def _keep(self, kept: list[bool], why_not: str) -> None:
         pairs = [*zip(self.images, kept, strict=True)]
-        self._count(f"image(s) {why_not}", [image.id for image, keep in pairs if not keep])
+        self.notices.skip(f"image(s) {why_not}", [image.id for image, keep in pairs if not keep])
         self.images = [image for image, keep in pairs if keep]
-
-    def _count(self, what: str, ids: list[str]) -> None:
-        if ids:
-            self.skipped.append(f"{len(ids):,} {what}")
-            logger.warning("Skipped %s: %s", self.skipped[-1], some_of(ids))
 
 
 def joined(image: Example, seed: int) -> Example:
@@ -176,6 +203,8 @@ def joined(image: Example, seed: int) -> Example:
         for text in image.references
     ]
     random.Random(f"{seed} {image.id}").shuffle(sentences)
+    if not sentences:
+        return image
     return replace(image, references=[checked(" ".join(sentences), f"{image.id}, with --join-captions")])
 
 

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from osct_plugin.errors import UserError, require
-from osct_plugin.files import sync
+from osct_plugin.files import locked, sync
 
 MANIFEST, PROGRESS = "manifest.json", ".progress"
 _PARTIAL, _WHOLE, _LOCK = ".partial", ".whole", ".lock"
@@ -38,7 +36,7 @@ def staged(out: Path) -> Iterator[Path]:
     partial = out / _PARTIAL
     try:
         out.mkdir(parents=True, exist_ok=True)
-        with FileLock(out / _LOCK, timeout=0):
+        with locked(out / _LOCK, f"Another `osct prepare` is writing {out}. Wait, or give another --out."):
             try:
                 _move_into_place(out)
                 partial.mkdir(exist_ok=True)
@@ -50,11 +48,6 @@ def staged(out: Path) -> Iterator[Path]:
             finally:
                 if not (partial / PROGRESS).exists():
                     shutil.rmtree(partial, ignore_errors=True)
-                (out / _LOCK).unlink(missing_ok=True)
-    except Timeout as error:
-        raise UserError(
-            f"Another `osct prepare` is writing {out}. Wait for it, or give another --out."
-        ) from error
     except OSError as error:
         raise UserError(
             f"Cannot write {out}: {error.strerror or error}. Check the free space and the permissions, "

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from osct_plugin import limits
 from osct_plugin.data import folder, staging
 from osct_plugin.data.features import write_features
 from osct_plugin.errors import UserError
+from osct_plugin.notices import Notices
 from osct_plugin.sources.example import SPLITS, Example
 from osct_plugin.sources.regions import FeatureSource
 from osct_plugin.text.segmenters import Segmenter
@@ -62,17 +63,23 @@ def summarise(images: list[Example], vocabulary: Vocabulary, max_length: int | N
             "images": sum(image.split == split for image in images),
             "references": len(lengths[split]),
             "tokens": sum(lengths[split]),
-            "longest": max(lengths[split]),
+            "longest": max(lengths[split], default=0),
             "unknown_tokens": sum(n for token, n in tokens[split].items() if token not in vocabulary.ids),
             "cut_references": sum(length >= max_length for length in lengths[split]),
         }
         for split in SPLITS
-        if lengths[split]
+        if any(image.split == split for image in images)
     }
     return TextSummary(vocabulary, max_length, counts, tokens["train"])
 
 
-def write_folder(out: Path, images: list[Example], text: TextSummary, features: FeatureSource) -> None:
+def write_folder(
+    out: Path,
+    images: list[Example],
+    text: TextSummary,
+    features: FeatureSource,
+    notices: Notices | None = None,
+) -> None:
     segmenter, kind = text.vocabulary.segmenter, "subwords" if text.vocabulary.subwords else "words"
     manifest = folder.Manifest(
         segmenter.name,
@@ -83,6 +90,8 @@ def write_folder(out: Path, images: list[Example], text: TextSummary, features: 
         segmenter.language,
         kind,
     )
+    if notices:
+        manifest = replace(manifest, skipped=notices.skipped, warnings=notices.warnings)
     with staging.staged(out) as scratch:
         # The text goes first, so that a disk without room for it shows before the long work.
         folder.write_text_files(scratch, manifest, images, text.vocabulary, text.token_counts)

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from osct_plugin.errors import require
-from osct_plugin.files import replacing
+from osct_plugin.errors import UserError
+from osct_plugin.files import check_outputs, replacing
 from osct_plugin.tasks.checkpoints import open_alone
 
 logger = logging.getLogger(__name__)
 
 
 def export(source: Path, out: Path) -> None:
-    require(out.resolve() != source.resolve(), f"{out} is needed to resume its run. Give --out another name.")
     checkpoint = open_alone(source)
+    check_outputs(out, is_own=_is_exported)
     for_resuming = ("tracking_policy", "pacing")
     state = {name: value for name, value in checkpoint["task_state"].items() if name not in for_resuming}
     if prior := state.get("prior"):
@@ -24,6 +24,13 @@ def export(source: Path, out: Path) -> None:
     if Path(name := state["extractor"]["name"]).is_dir():
         logger.warning("The extractor is the folder %s. Share it too, for `osct caption --extractor`.", name)
     save_small(checkpoint | {"task_state": state}, out)
+
+
+def _is_exported(path: Path) -> bool:
+    try:
+        return bool(open_alone(path)["task_state"].get("exported"))
+    except UserError:
+        return False
 
 
 def save_small(checkpoint: dict[str, Any], out: Path) -> None:

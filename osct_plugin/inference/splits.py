@@ -22,11 +22,14 @@ def write_split_texts(checkpoint: Path, data: DataFolder, split: str, out: Path)
     decoder, images = Decoder(checkpoint), data.examples(split)
     with data.reading(FEATURES) as path:
         features = FeatureFile(path)
+    data.check_features(features, images)
     dataset = CaptionDataset(split, images, features, decoder.vocabulary, decoder.max_length)
     lines = []
     for rows in torch.arange(len(images)).split(BATCH_SIZE):
         batch = dataset.collater([dataset[row] for row in rows.tolist()])
         for row, (best, *_) in zip(rows.tolist(), decoder.search(batch["net_input"]), strict=True):
+            # As in fairseq's own output, the reference shows later which data the texts were for.
+            lines += [f"T-{row}\t{' '.join(text.split())}\n" for text in images[row].references[:1]]
             lines.append(
                 f"H-{row}\t{float(best['score']):.4f}\t{decoder.vocabulary.spell(best['tokens'].tolist())}\n"
             )

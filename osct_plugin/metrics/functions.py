@@ -14,6 +14,7 @@ from traceback import extract_tb
 from typing import Any
 
 from osct_plugin.errors import UserError
+from osct_plugin.files import note_input
 from osct_plugin.metrics.names import ALL_METRICS
 from osct_plugin.sources.example import Example
 
@@ -114,6 +115,7 @@ def _load(spec: str) -> Callable[..., Any]:
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise UserError(f"There is no file {file}. Name a function as FILE.py:FUNCTION.")
+    note_input(path)
     function = getattr(_import(path), name, None)
     if not callable(function):
         raise UserError(f"{file} has no function {name}. Name one as FILE.py:FUNCTION.")

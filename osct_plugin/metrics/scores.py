@@ -12,7 +12,7 @@ import numpy as np
 from osct_plugin import __version__
 from osct_plugin.errors import require
 from osct_plugin.metrics import readability, significance
-from osct_plugin.metrics.functions import UserFunction, is_function
+from osct_plugin.metrics.functions import UserFunction, is_function, shown_name
 from osct_plugin.metrics.meteor import MeteorCounter, Pair, meteor, meteor_pair
 from osct_plugin.metrics.names import BLEU, METRICS, OVERLAP_METRICS, SACREBLEU_METRICS
 from osct_plugin.metrics.overlap import ReferenceSet, Words, bleu
@@ -69,10 +69,24 @@ class Scorer:
             logger.warning("novelty is left out: it needs --references with a training split.")
 
     def score_all(
-        self, systems: Mapping[str, Mapping[str, str]], resamples: int = significance.RESAMPLES, seed: int = 1
+        self,
+        systems: Mapping[str, Mapping[str, str]],
+        resamples: int = significance.RESAMPLES,
+        seed: int = 1,
+        baselines: Mapping[str, str] | None = None,
     ) -> dict[str, Scored]:
-        """Score each system's raw captions by image id. Several systems are compared with the first."""
+        """Score each system's texts by image id, and compare it with its baseline, or else the first."""
         results, images = {}, len(self._references.images)
+        if not any(example.references for example in self._references.images.values()):
+            logger.warning("These images have no references, so they get no scores.")
+            return {
+                name: Scored(
+                    (),
+                    {},
+                    dict.fromkeys([*METRICS, *map(shown_name, self._metrics)]) | {"images": len(texts)},
+                )
+                for name, texts in systems.items()
+            }
         if "METEOR" in self._metrics:
             self._meteor.prefetch(pair for texts in systems.values() for pair in self._meteor_pairs(texts))
         for name, captions in systems.items():
@@ -80,16 +94,12 @@ class Scorer:
                 logger.warning(f"{name} covers {len(captions)} of {images} images. Only those are scored.")
             logger.info("Scoring %s", name)
             results[name] = self.score(captions)
-        if len({result.ids for result in results.values()}) > 1:
+        if baselines is None and len({result.ids for result in results.values()}) > 1:
             logger.warning("The systems cover different images, so they get no intervals or p-values.")
-        elif len(results) > 1 and (count := len(next(iter(results.values())).ids)) > 1:
-            if count < 30:
-                logger.warning(f"With {count} images, the intervals and p-values are too sure of themselves.")
-            statistics = {name: result.statistics for name, result in results.items()}
-            compared = significance.compare(statistics, resamples, seed)
-            for name, result in results.items():
-                result.scores.update(compared[name])
-                result.scores["signature"] += f"|bootstrap:{resamples},seed={seed}"
+        elif len(results) > 1 or baselines is not None:
+            for ids in {result.ids for result in results.values() if len(result.ids) > 1}:
+                alike = {name: result for name, result in results.items() if result.ids == ids}
+                _compare(alike, resamples, seed, baselines)
         return results
 
     def score(self, captions: Mapping[str, str]) -> Scored:
@@ -186,3 +196,16 @@ class Scorer:
             f"|images:{len(references)}|refs:{counts[0]}{f'-{counts[-1]}' if counts[1:] else ''}"
             f"|cider:D,sigma=6,df={frequencies},end-token=no"
         )
+
+
+def _compare(
+    results: Mapping[str, Scored], resamples: int, seed: int, baselines: Mapping[str, str] | None
+) -> None:
+    """Add intervals and differences to the scores of systems that cover the same images."""
+    count = len(next(iter(results.values())).ids)
+    if count < 30:
+        logger.warning(f"With {count} images, the intervals and p-values are too sure of themselves.")
+    statistics = {name: result.statistics for name, result in results.items()}
+    for name, found in significance.compare(statistics, resamples, seed, baselines).items():
+        results[name].scores.update(found)
+        results[name].scores["signature"] += f"|bootstrap:{resamples},seed={seed}"

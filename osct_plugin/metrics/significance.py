@@ -27,9 +27,12 @@ def interval(scores: np.ndarray) -> list[float]:
 
 
 def compare(
-    systems: Mapping[str, Mapping[str, Statistics]], resamples: int, seed: int
+    systems: Mapping[str, Mapping[str, Statistics]],
+    resamples: int,
+    seed: int,
+    baselines: Mapping[str, str] | None = None,
 ) -> dict[str, dict[str, Any]]:
-    """Each system's intervals and, for all but the first, its difference from the first."""
+    """Each system's intervals, and its difference from its baseline. By default that is the first."""
     first = next(iter(systems))
     found: dict[str, dict[str, Any]] = {name: {"intervals": {}} for name in systems}
     metrics = [metric for metric in systems[first] if all(metric in system for system in systems.values())]
@@ -39,12 +42,13 @@ def compare(
     drawn = dict(zip(pairs, scores, strict=True))
     for name, metric in pairs:
         found[name]["intervals"][metric] = interval(drawn[name, metric])
-        if name != first:
-            gap = systems[name][metric].score - systems[first][metric].score
-            gaps = drawn[name, metric] - drawn[first, metric]
+        baseline = first if baselines is None else baselines.get(name, name)
+        if baseline != name and baseline in systems:
+            gap = systems[name][metric].score - systems[baseline][metric].score
+            gaps = drawn[name, metric] - drawn[baseline, metric]
             # Moved to be centred on 0, the resampled gaps show how often chance alone gives one this large.
             as_large = np.count_nonzero(np.abs(gaps - gap) >= abs(gap) - 1e-9)
             p = float((as_large + 1) / (resamples + 1))
             result = {"difference": gap, "interval": interval(gaps), "p": p}
-            found[name].setdefault("against", {"system": first})[metric] = result
+            found[name].setdefault("against", {"system": baseline})[metric] = result
     return found

@@ -13,12 +13,9 @@ from osct_plugin.pipeline.commands import BEST
 from osct_plugin.pipeline.plan import Plan
 from osct_plugin.pipeline.run_folder import MODEL, REPORT, RESULTS, RunFolder
 from osct_plugin.progress import Progress
-from osct_plugin.sources.text_files import read_text
 from osct_plugin.web import GALLERY
 from osct_plugin.web.report import Report, build_report, render_report
 from osct_plugin.web.runs import find_stages
-
-TEXTS = "generate-test.txt"
 
 
 @dataclass(frozen=True)
@@ -38,10 +35,14 @@ def conclude(run: RunFolder, plan: Plan, functions: Sequence[str], seed: int) ->
         from osct_plugin.inference.splits import footer, write_split_texts
 
         folders = [run.path / stage.name for stage in plan.stages]
+        data = DataFolder(run.data)
+        # A test split without references, such as COCO's, gets its texts, but only validation can be scored.
+        scored_split = "test" if data.manifest.counts["test"].get("references") else "valid"
         for number, folder in enumerate(folders, start=1):
-            texts = folder / TEXTS
-            if not texts.exists() or not read_text(texts).endswith(footer("test")):
-                write_split_texts(folder / BEST, DataFolder(run.data), "test", texts)
+            for split in {"test", scored_split}:
+                texts = folder / f"generate-{split}.txt"
+                if not _is_current(texts, folder / BEST, footer(split)):
+                    write_split_texts(folder / BEST, data, split, texts)
             progress.update(number / (len(folders) + 1))
 
         stages = find_stages(folders)
@@ -52,9 +53,14 @@ def conclude(run: RunFolder, plan: Plan, functions: Sequence[str], seed: int) ->
         best = max(targets, key=lambda stage: stage.rank)
         export(best.folder / BEST, run.path / MODEL)
 
-        report = build_report(stages, "test", run.data, [*METRICS, *functions], seed)
+        report = build_report(stages, scored_split, run.data, [*METRICS, *functions], seed)
         scores = report.sections[0].scores
         results = scores | {"model": scores[best.name]}
         write_text(run.path / RESULTS, json.dumps(results, indent=2) + "\n")
         write_text(run.path / REPORT, render_report(report, [*QUICK_METRICS, *functions], GALLERY, seed))
     return Outcome(run.path, results, best.name, report)
+
+
+def _is_current(texts: Path, checkpoint: Path, footer: str) -> bool:
+    is_newer = texts.exists() and texts.stat().st_mtime >= checkpoint.stat().st_mtime
+    return is_newer and texts.read_bytes().endswith(footer.encode())

@@ -187,6 +187,8 @@ class _Planner:
 
         if role != "rl":
             flags = ("--criterion", "cross_entropy", "--repetition", self.usual["repetition"])
+        if "feature_noise" in usual:
+            flags += ("--feature-noise", str(usual["feature_noise"]))
         updates_an_epoch = math.ceil(items / batch_size)
         updates = max(FEWEST_UPDATES, round(epochs * updates_an_epoch))
         return Stage(

@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING
 from osct_plugin.data import selection, staging
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.errors import UserError, require
+from osct_plugin.files import DATA_FILES, check_outputs, note_input
+from osct_plugin.notices import Notices
 from osct_plugin.options import flag_of
 from osct_plugin.pipeline.earlier_model import EarlierModel
 from osct_plugin.sources.captions.discovery import read_captions
+from osct_plugin.sources.captions.parquet import unpack_photos
 from osct_plugin.sources.captions.record import Columns
 from osct_plugin.sources.example import Example
 from osct_plugin.text.segmenters import Segmenter, choose_segmenter
@@ -22,6 +25,8 @@ if TYPE_CHECKING:
     from osct_plugin.sources.regions import FeatureSource
 
 MIN_COUNT = 5
+PHOTOS = ".photos"
+"""In DATA: the photos that came inside Parquet files."""
 VOCABULARIES = ("words", "subwords")
 _FOR_PHOTOS = ("image_size", "grid", "pooling", "regions", "extractor_precision")
 
@@ -37,6 +42,7 @@ class PrepareOptions:
     text_column: str | None = None
     split_column: str | None = None
     group_column: str | None = None
+    encoding: str | None = None
     no_restval: bool = False
     language: str | None = None
     vocabulary: str | None = None
@@ -62,6 +68,9 @@ class Prepared:
 
 def prepare(source: Path, out: Path, options: PrepareOptions) -> Prepared:
     staging.check_destination(out)
+    # Taking features from the folder's earlier version loses nothing. Taking captions from it would.
+    note_input(source)
+    check_outputs(*(out / name for name in DATA_FILES), is_own=lambda file: True)
     read = Source(source, options)
     kind = options.vocabulary or "words"
     if kind in VOCABULARIES:
@@ -97,13 +106,20 @@ class Source:
                 raise UserError(f"{flag_of(name)} has no use {state} --features. Leave it out.")
         self._options = options
         self._root = options.images or (path if path.is_dir() else path.parent)
-        columns = Columns(options.image_column, options.text_column, options.split_column)
-        self._selection = selection.Selection(read_captions(path, columns), not options.no_restval)
+        columns = Columns(
+            options.image_column, options.text_column, options.split_column, encoding=options.encoding
+        )
+        notices = Notices()
+        examples = read_captions(path, columns, notices)
+        self._selection = selection.Selection(examples, not options.no_restval, notices)
         self._selection.keep_those_with_words()
         self._selection.settle_splits(options.seed, options.group_column)
         self._imported = self._find_features(options.features) if options.features else None
         if not self._imported:
             self._selection.find_photos(self._root, options.skip_missing)
+            self._selection.count_unnamed_photos(
+                self._root, [name for one in examples for name in one.image_names]
+            )
 
     @property
     def images(self) -> list[Example]:
@@ -146,12 +162,14 @@ class Source:
         """Do the long work. `options` may settle the extractor that was left open."""
         from osct_plugin.data.writing import summarise, write_folder
 
+        staging.check_destination(out)
+        self._selection.images = unpack_photos(self._selection.images, out / PHOTOS)
         photos = [] if self._imported else self._selection.keep_readable_photos(options.skip_missing)
         images = self.images
         text = summarise(images, vocabulary, options.max_length)
         features = self._imported or _extracted(photos, options)
-        write_folder(out, images, text, features)
-        return Prepared(text, features, self._selection.skipped)
+        write_folder(out, images, text, features, self._selection.notices)
+        return Prepared(text, features, self._selection.notices.skipped)
 
     def _find_features(self, paths: list[Path]) -> "FeatureSource":
         from osct_plugin.data.reuse import index_prepared, prepared_among

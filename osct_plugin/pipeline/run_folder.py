@@ -8,8 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from osct_plugin import files
 from osct_plugin.data import staging
 from osct_plugin.errors import UserError, require, some_of
 from osct_plugin.files import write_text
@@ -123,18 +122,12 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / LOCK, timeout=0)
         try:
-            lock.acquire()
-        except Timeout as error:
-            raise UserError(
-                f"Another `osct train` is using {self.path}. Wait for it, or give another --out."
-            ) from error
-        try:
-            yield
+            with files.locked(
+                self.path / LOCK, f"Another `osct train` is using {self.path}. Wait, or give another --out."
+            ):
+                yield
         finally:
-            (self.path / LOCK).unlink(missing_ok=True)
-            lock.release()
             with suppress(OSError):
                 self.path.rmdir()
 

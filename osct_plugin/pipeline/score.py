@@ -1,6 +1,7 @@
 """`osct score`: read the references and each system's texts, score them, and write the files asked for."""
 
 import json
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,8 @@ from typing import Any
 
 from osct_plugin.compat.collector import collector_paused
 from osct_plugin.data.references import locate_photos, read_corpus, read_references
-from osct_plugin.errors import UserError, require
-from osct_plugin.files import write_csv, write_text
+from osct_plugin.errors import require
+from osct_plugin.files import check_outputs, write_csv, write_text
 from osct_plugin.metrics.functions import is_function
 from osct_plugin.metrics.scores import Scored, Scorer
 from osct_plugin.sources.captions.record import Columns
@@ -31,6 +32,8 @@ class ScoreOptions:
     image_column: str | None
     text_column: str | None
     split_column: str | None
+    hypothesis_column: str | None
+    encoding: str | None
     language: str | None
     metrics: list[str]
     cider_corpus: Path | None
@@ -54,19 +57,35 @@ class Scoring:
 
 
 def score(options: ScoreOptions) -> Scoring:
+    with tempfile.TemporaryDirectory() as scratch:
+        return _score(options, Path(scratch))
+
+
+def _score(options: ScoreOptions, scratch: Path) -> Scoring:
     paths = options.hypotheses
-    _check_outputs(options)
+    require(
+        len(paths) == 1 or not options.coco_results,
+        "--coco-results is for one system. Give one --hypotheses.",
+    )
     language_model = LanguageModel(options.perplexity_lm) if options.perplexity_lm else None
-    files = [HypothesisFile(path) for path in paths]
-    columns = Columns(options.image_column, options.text_column, options.split_column)
+    columns = Columns(
+        options.image_column, options.text_column, options.split_column, encoding=options.encoding
+    )
+    files = [HypothesisFile(path, options.hypothesis_column, columns, options.references) for path in paths]
     references = read_references(options.references, options.split, files, columns, options.language)
     if any(map(is_function, options.metrics)):
-        locate_photos(references, options.references, None)
+        locate_photos(references, options.references, None, scratch)
     corpus = read_corpus(options.cider_corpus) if options.cider_corpus else None
     names = short_names(paths)
     systems = {name: file.texts(references) for name, file in zip(names, files, strict=True)}
+    scorer = Scorer(references, options.metrics, language_model, corpus)
+    check_outputs(options.out, options.per_image, options.coco_results)
+    require(
+        any(example.references for example in references.images.values()) or bool(options.coco_results),
+        f"These images have no references in {options.references}, so they cannot be scored. "
+        "Choose another --split, or write a server's file with --coco-results.",
+    )
     with collector_paused():
-        scorer = Scorer(references, options.metrics, language_model, corpus)
         scored = scorer.score_all(systems, options.resamples, options.seed)
 
     scoring = Scoring(references, systems, {name: system.scores for name, system in scored.items()})
@@ -75,21 +94,10 @@ def score(options: ScoreOptions) -> Scoring:
     if options.per_image:
         _write_per_image(options.per_image, systems, scored)
     if options.coco_results:
-        write_text(options.coco_results, json.dumps(coco_results(*systems.values())) + "\n")
+        write_text(
+            options.coco_results, json.dumps(coco_results(systems[names[0]], references.images)) + "\n"
+        )
     return scoring
-
-
-def _check_outputs(options: ScoreOptions) -> None:
-    require(
-        len(options.hypotheses) == 1 or not options.coco_results,
-        "--coco-results is for one system. Give one --hypotheses.",
-    )
-    inputs = (options.references, *options.hypotheses, options.cider_corpus, options.perplexity_lm)
-    taken = [path.resolve() for path in inputs if path]
-    for out in filter(None, (options.out, options.per_image, options.coco_results)):
-        if out.resolve() in taken:
-            raise UserError(f"{out} is named twice, and would be overwritten. Name another file.")
-        taken.append(out.resolve())
 
 
 def _write_per_image(path: Path, systems: Systems, scored: dict[str, Scored]) -> None:

@@ -21,6 +21,7 @@ from osct_plugin.pipeline.prepare import (
     with_extractor_of,
 )
 from osct_plugin.progress import say, wrapped
+from osct_plugin.sources.captions.parquet import is_inside_parquet
 from osct_plugin.sources.example import Example
 from osct_plugin.text.vocabulary import Vocabulary
 
@@ -57,7 +58,11 @@ class TrainingData:
         """Tells these texts, splits and photos from others, wherever their files have been moved."""
         content: list[Any] = [(image.id, image.split, image.references) for image in self._images]
         if self._source:
-            content += [Path(path).stat().st_size for image in self._images for path in image.images]
+            content += [
+                path[-32:] if is_inside_parquet(path) else Path(path).stat().st_size
+                for image in self._images
+                for path in image.images
+            ]
         else:
             content.append(repr(DataFolder(self._path).manifest))
         return sha256(json.dumps(content).encode()).hexdigest()

@@ -1,6 +1,6 @@
 """A prior and repetition rules together, as the roll-out, the rescoring and beam search use them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -37,7 +37,11 @@ class Constraint:
         """The diagnostics of `Allowed.sums`, over the tokens of padded texts (rows, length)."""
         mask = (texts != PAD).flatten()
         places = mask.nonzero().squeeze(1)
-        return self.allowed_in_texts(texts, places).sums(mask[places])
+        allowed = self.allowed_in_texts(texts, places)
+        # fairseq's own rules come before ours, and may have forced a banned token.
+        overruled = allowed.bias.gather(1, texts.flatten()[places].unsqueeze(1)).squeeze(1) <= BANNED_LOGIT
+        sums = replace(allowed, fallback=allowed.fallback | overruled).sums(mask[places])
+        return sums | {"overruled": overruled.sum()}
 
     def _with_rules(self, allowed: Allowed | None, prefixes: Tensor) -> Allowed:
         if allowed and not self.rules:

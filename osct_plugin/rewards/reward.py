@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from osct_plugin.metrics.overlap import rouge_l
-from osct_plugin.rewards.ngrams import EVALUATION_SIGMA, ReferenceNgrams, sentence_bleu
+from osct_plugin.rewards.ngrams import EVALUATION_SIGMA, ReferenceNgrams
 from osct_plugin.rewards.spec import CIDER_ALONE, Term
 from osct_plugin.rewards.words import Samples, SegmentedWordIds, WordIds
 from osct_plugin.sources.example import Example
@@ -82,7 +82,7 @@ class Reward:
         if term.name == "cider":
             return self.ngrams.cider(words, batch, self.settings.sigma)
         if term.name == "bleu4":
-            return sentence_bleu(words, batch)
+            return self.ngrams.bleu(words, batch)
         rows = batch["rows"].tolist()
         owners = [row for row in rows for _ in range(samples.tokens.size(1))]
         if term.function:

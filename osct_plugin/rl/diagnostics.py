@@ -119,16 +119,19 @@ class Monitor:
         self._updates = 0
         self._given: set[str] = set()
 
-    def observe(self, sums: Mapping[str, float]) -> None:
+    def observe(self, sums: Mapping[str, float]) -> list[str]:
+        """Log the new warnings, and return them."""
         self._sums.update(sums)
         self._updates += 1
-        if self._updates % self.WINDOW == 0:
-            mean = {name: value for name, (value, _) in figures(self._sums).items()}
-            for name, message in self._problems(mean).items():
-                if name not in self._given:
-                    self._given.add(name)
-                    logger.warning(message)
-            self._sums.clear()
+        if self._updates % self.WINDOW:
+            return []
+        problems = self._problems({name: value for name, (value, _) in figures(self._sums).items()})
+        new = [message for name, message in problems.items() if name not in self._given]
+        for message in new:
+            logger.warning(message)
+        self._given.update(problems)
+        self._sums.clear()
+        return new
 
     def _problems(self, mean: dict[str, float]) -> dict[str, str]:
         problems = {}

@@ -2,18 +2,25 @@
 
 import logging
 import re
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from os.path import commonprefix
 from pathlib import Path
 
 from osct_plugin.errors import UserError, some_of
+from osct_plugin.notices import warn_counted
 from osct_plugin.sources.captions.discovery import read_rows
-from osct_plugin.sources.captions.record import Columns, checked, clean
+from osct_plugin.sources.captions.parquet import is_parquet, read_parquet
+from osct_plugin.sources.captions.record import Columns, Row, checked, clean
 from osct_plugin.sources.example import Example, References
-from osct_plugin.sources.image_names import grouped, is_photo, stem
+from osct_plugin.sources.image_names import coco_number, stem
+from osct_plugin.sources.pairing import pair_names
 from osct_plugin.sources.text_files import numbered_lines, read_text
 from osct_plugin.text.segmenters import Segmenter
+from osct_plugin.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -25,19 +32,36 @@ _FOOTER = re.compile(r"^Generate (\w+) with beam=", re.MULTILINE)
 class Texts(dict[str, str]):
     """One system's texts by example id, as its file has them."""
 
-    def __init__(self, texts: Mapping[str, str], polish: Callable[[str], str] = str) -> None:
+    def __init__(self, texts: Mapping[str, str], vocabulary: Vocabulary | None = None) -> None:
+        """`vocabulary` is the model's, if these are lines of `fairseq-generate`."""
         super().__init__(texts)
-        self._polish = polish
+        self._vocabulary = vocabulary
+        self.are_tokens = vocabulary is not None and not vocabulary.subwords
 
-    def printed(self, key: str) -> str:
-        """As `osct caption` would print it. Only text that a model wrote as tokens differs."""
-        return self._polish(self[key])
+    def printed(self, key: str, finished: bool = False) -> str:
+        """As `osct caption` would print it. With `finished`, English that was cut off gets its full stop."""
+        if self._vocabulary is None:
+            return self[key]
+        adds_stop = finished and self.are_tokens and self._vocabulary.segmenter.is_english
+        return self._vocabulary.polish(self[key] + " ." * adds_stop)
 
 
 class HypothesisFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._text = read_text(path)
+    def __init__(
+        self,
+        path: Path,
+        column: str | None = None,
+        columns: Columns | None = None,
+        references: Path | None = None,
+    ) -> None:
+        """`column` has the texts. `columns` are the references', which hold here too where they fit."""
+        self.path, columns = path, columns or Columns()
+        is_references = (
+            references is not None and references.exists() and path.exists() and path.samefile(references)
+        )
+        self._columns = Columns(columns.image, column, of_system=True)
+        self._text = "" if is_parquet(path) else read_text(path, columns.encoding if is_references else None)
+        self.is_from_other_data = False
         self.by_row = re.search(r"^H-\d+\t", self._text, re.MULTILINE) is not None
         """Whether this is `fairseq-generate` output, which numbers images by their row in a split."""
         footer = _FOOTER.search(self._text)
@@ -49,19 +73,22 @@ class HypothesisFile:
         captions = self._generated(references) if self.by_row else self._listed(examples)
         if not captions:
             raise UserError(f"{self.path} holds no captions. Check the path.")
-        if unknown := sorted(captions.keys() - examples.keys()):
-            raise UserError(
-                f"{self.path} has captions for {len(unknown):,} images without references: "
-                f"{some_of(unknown)}. Check --references and --split."
-            )
+        empty = [key for key, text in captions.items() if not text]
+        warn_counted(f"{self.path} has an empty text for COUNT image(s), which are scored as such", empty)
         vocabulary = references.vocabulary if self.by_row else None
-        return Texts(captions, vocabulary.polish if vocabulary else str)
+        return Texts(captions, vocabulary)
 
     def _generated(self, references: References) -> dict[str, str]:
         ids, targets = list(references.images), _TARGET.findall(self._text)
-        self._refuse_repeats([row for row, _ in targets], "rows")
+        rows = [row for row, _ in targets]
+        if repeated := [
+            row for row, count in Counter(rows).items() if count > 1 and not self._repeats_agree(row)
+        ]:
+            self._refuse_repeats(repeated, "rows")
         known = [(text, references.images[ids[int(row)]]) for row, text in targets if int(row) < len(ids)]
+        known = [(text, example) for text, example in known if example.references]
         if not all(_shows(text, example.references[0], references.segmenter) for text, example in known):
+            self.is_from_other_data = True
             logger.warning(
                 "The T- lines of %s are not these references, so its scores may be meaningless. "
                 "Was it generated from another DATA folder or split?",
@@ -79,24 +106,47 @@ class HypothesisFile:
                 captions.setdefault(ids[row], checked(match[2] or "", f"{self.path}, line {number}"))
         return captions
 
-    def _listed(self, references: Mapping[str, Example]) -> dict[str, str]:
-        rows = read_rows(self._text, self.path, Columns(of_system=True))
-        pairs = [(clean(row.id), checked(text, row.place)) for row in rows for text in row.captions]
-        if not any(key in references for key, _ in pairs):
-            # `osct caption` knows a photo, or an array, by its path alone.
-            ids = list(references)
-            named = grouped((image.image_names[0] for image in references.values()), stem)
-            sole = {name: ids[row] for name, (row, *others) in named.items() if not others}
-            as_photos = [re.sub(r"\.np[yz]$", ".jpg", key) for key, _ in pairs]
-            pairs = [
-                (sole.get(stem(photo), key) if is_photo(photo) else key, text)
-                for photo, (key, text) in zip(as_photos, pairs, strict=True)
-            ]
-        self._refuse_repeats([key for key, _ in pairs], "images")
-        return dict(pairs)
+    def _repeats_agree(self, row: str) -> bool:
+        """Whether each time that the row's T- line comes, the same best text follows it."""
+        return len({*re.findall(rf"^T-{row}\t(.*)\nH-{row}\t[^\t\n]*(.*)", self._text, re.MULTILINE)}) == 1
 
-    def _refuse_repeats(self, keys: list[str], what: str) -> None:
-        if repeated := [key for key, count in Counter(keys).items() if count > 1]:
+    def _listed(self, references: Mapping[str, Example]) -> dict[str, str]:
+        rows, examples = self._rows(), list(references.values())
+        # `osct caption` knows an array of features by its file.
+        namings = [[re.sub(r"\.np[yz]$", ".jpg", clean(row.id)) for row in rows]]
+        namings += [[clean(str(row.study)) for row in rows]] if all(row.study for row in rows) else []
+        pairing = max(
+            (pair_names(names, examples) for names in namings), key=lambda found: sum(map(bool, found))
+        )
+        if unknown := sorted({row.id for row, positions in zip(rows, pairing, strict=True) if not positions}):
+            raise UserError(
+                f"{self.path} has captions for {len(unknown):,} images without references: "
+                f"{some_of(unknown)}. Check --references and --split."
+            )
+        texts: dict[str, set[str]] = defaultdict(set)
+        for row, (position, *others) in zip(rows, pairing, strict=True):
+            if others:
+                either = f"{examples[position].id} or {examples[others[0]].id}"
+                raise UserError(
+                    f"{row.place}: {row.id} could be {either}. Give each text its image's whole id."
+                )
+            texts[examples[position].id].update(checked(text, row.place) for text in row.captions or [""])
+        self._refuse_repeats([key for key, found in texts.items() if len(found) > 1], "images")
+        return {key: found.pop() for key, found in texts.items()}
+
+    def _rows(self) -> list[Row]:
+        read = (
+            partial(read_parquet, self.path)
+            if is_parquet(self.path)
+            else partial(read_rows, self._text, self.path)
+        )
+        if self._columns.image:
+            with suppress(UserError):
+                return list(read(self._columns))
+        return list(read(replace(self._columns, image=None)))
+
+    def _refuse_repeats(self, repeated: list[str], what: str) -> None:
+        if repeated:
             raise UserError(f"{self.path} repeats these {what}: {some_of(repeated)}. Keep one text for each.")
 
 
@@ -118,9 +168,15 @@ def short_names(paths: Sequence[Path]) -> list[str]:
     return [name if count == 1 else f"{name} ({count})" for name, count in zip(names, counts, strict=True)]
 
 
-def coco_results(captions: Mapping[str, str]) -> list[dict[str, int | str]]:
-    """What the COCO server takes. Its ids are numbers, but 007 is no number."""
-    return [
-        {"image_id": int(key) if re.fullmatch("0|[1-9][0-9]{0,17}", key) else key, "caption": text}
-        for key, text in captions.items()
-    ]
+def coco_results(captions: Mapping[str, str], examples: Mapping[str, Example]) -> list[dict[str, int | str]]:
+    """What the COCO server takes. Its ids are numbers, which its file names hold. 007 is no number."""
+    ids: dict[str, int | str] = {}
+    for key in captions:
+        from_names = [
+            coco_number(name) for name in (key, *examples[key].images[:1]) if coco_number(name) != stem(name)
+        ]
+        numbers = [name for name in (key, *from_names) if re.fullmatch("0|[1-9][0-9]{0,17}", name)]
+        ids[key] = int(numbers[0]) if numbers else key
+    named = [key for key, image_id in ids.items() if isinstance(image_id, str)]
+    warn_counted("COUNT id(s) are not numbers, which COCO's server needs", named)
+    return [{"image_id": ids[key], "caption": text} for key, text in captions.items()]

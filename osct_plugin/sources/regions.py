@@ -1,5 +1,6 @@
 """The features of images, wherever they come from. A region is one vector of an image."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from osct_plugin import limits
-from osct_plugin.errors import require
+from osct_plugin.errors import UserError, require
+
+logger = logging.getLogger(__name__)
 
 STORED_TYPE = np.dtype("<f2")
 
@@ -60,3 +63,15 @@ def as_stored(features: np.ndarray, place: str) -> np.ndarray:
         "Extract or scale these features again.",
     )
     return features.astype(STORED_TYPE)
+
+
+def check_revision(trained_on: dict[str, Any], given: dict[str, Any]) -> None:
+    """Compare two identities of one extractor. A hub's new commit may have changed only its README."""
+    before, now = trained_on.get("revision"), given.get("revision")
+    if before and now and before != now:
+        change = (
+            f"The extractor {given['name']} has changed since the model was trained, from {before} to {now}."
+        )
+        if before.startswith("weights-") and now.startswith("weights-"):
+            raise UserError(f"{change} Put the old one back, or train again.")
+        logger.warning(f"{change} If its weights differ, the texts will be wrong.")

@@ -1,35 +1,79 @@
 """Text and JSON from the files that users bring."""
 
 import json
-from collections import Counter
+import logging
+import re
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+import chardet
 
 from osct_plugin import limits
 from osct_plugin.errors import UserError
+from osct_plugin.files import note_input
+from osct_plugin.notices import warn_counted
+
+logger = logging.getLogger(__name__)
+
+# With every encoding as a candidate, a few accents in a Western file would pass for Central European ones.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"),
+    *("cp1252", "cp1254", "cp1251", "cp1253", "cp1255", "cp1256", "gb18030", "big5", "cp932", "cp949"),
+)
 
 
-def read_text(path: Path) -> str:
-    """The file's text, with every line end as a line feed."""
+def read_text(path: Path, encoding: str | None = None) -> str:
+    (text,) = read_texts([path], encoding)
+    return text
+
+
+def read_texts(paths: Sequence[Path], encoding: str | None = None) -> list[str]:
+    """Each file's text, with every line end as a line feed. A guess at an older encoding is reported."""
+    texts, guesses = [], []
+    for path in paths:
+        raw = _read_bytes(path)
+        name = (
+            encoding or chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
+        )
+        texts.append(_decode(raw, name, path))
+        if not (encoding or str(name).lower().startswith("utf") or texts[-1].isascii()):
+            line = next(line for line in texts[-1].split("\n") if not line.isascii())
+            sample = re.findall(r".{0,20}[^\0-\x7f].{0,30}", line)[0]
+            guesses.append(f"{path} as {name}, as in {sample!r}")
+    warn_counted(
+        "COUNT file(s) are not in Unicode. If this is garbled, save them as UTF-8 or give --encoding. Read",
+        guesses,
+    )
+    return texts
+
+
+def _decode(raw: bytes, encoding: str | None, path: Path) -> str:
+    try:
+        text = raw.decode(encoding) if encoding else None
+    except LookupError as error:
+        raise UserError(f"--encoding {encoding} is unknown. Give one such as utf-8 or cp1250.") from error
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UserError(
+            f"{path}, line {line} is not text in {encoding}. Mend it, and save it as UTF-8."
+        ) from error
+    if text is None or "\0" in text:
+        raise UserError(f"{path} is not text. Save it as CSV or JSON in UTF-8.")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_bytes(path: Path) -> bytes:
+    note_input(path)
     try:
         if path.stat().st_size > limits.TEXT_FILE_BYTES:
             raise UserError(
                 f"{path} is past the limit of {limits.TEXT_FILE_BYTES >> 20} MiB of text. Check the path."
             )
-        raw = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    # With every encoding as a candidate, short Western files are taken for other scripts.
-    # UTF-8 that also passes for Windows-1252 is longer when read so: €5 becomes â‚¬5.
-    text = min(map(str, from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"])), key=len, default=None)
-    if text is None or "\0" in text:
-        raise UserError(
-            f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV or JSON in UTF-8."
-        )
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
@@ -49,15 +93,20 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
 
 def _object(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """JSON's own rule, that the last of a repeated key wins, would drop captions in silence."""
-    if len(found := dict(pairs)) < len(pairs):
-        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise UserError(f'{path} has "{key}" twice in one object. Give it once, with a list.')
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        for key, value in pairs:
+            if value != found[key]:
+                raise UserError(f'{path} has "{key}" twice in one object. Give it once, with a list.')
     return found
 
 
 def json_field(record: Any, name: str, kinds: type | tuple[type, ...], place: str) -> Any:
     """One field of a JSON object, or an error that says where it is missing or of the wrong kind."""
     value = record.get(name) if isinstance(record, dict) else None
+    if isinstance(value, float) and value.is_integer():
+        # pandas writes a column of whole numbers so, once any is missing.
+        value = int(value)
     if not isinstance(value, kinds) or isinstance(value, bool):
         raise UserError(f'{place} has no usable "{name}". Mend or remove it: {json.dumps(record)[:100]}')
     return value

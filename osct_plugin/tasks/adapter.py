@@ -1,6 +1,8 @@
 """All that fairseq forces on a task, in one place."""
 
+import sys
 from argparse import ArgumentParser
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +22,11 @@ def command_config(task_cfg: Any) -> Any:
     """A task is handed only its own part of the command's config. From Python, that may be all there is."""
     root = task_cfg._get_root() if OmegaConf.is_config(task_cfg) else {}
     return root if "common_eval" in root else None
+
+
+def is_interactive() -> bool:
+    """That command's config is like any other's, and it would fail only on its first line of input."""
+    return Path(sys.argv[0]).name == "fairseq-interactive"
 
 
 def is_training_split(load_dataset_options: dict[str, Any]) -> bool:

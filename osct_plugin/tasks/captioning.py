@@ -25,6 +25,7 @@ from osct_plugin.rl import diagnostics
 from osct_plugin.rl.behaviour import BehaviourPolicy
 from osct_plugin.tasks import adapter, checkpoints
 from osct_plugin.tasks.dataset import CaptionDataset
+from osct_plugin.tasks.flags import check_command, check_prefixes
 from osct_plugin.tasks.generation import DecodingTask
 from osct_plugin.tasks.pacing import PacingConfig
 from osct_plugin.tasks.prior_options import Constraints, PriorConfig
@@ -35,6 +36,7 @@ from osct_plugin.tasks.validation import Validator
 logger = logging.getLogger(__name__)
 
 
+_NO_REFERENCES = "The {} split lacks references, so it can only be generated."
 PRECISIONS: Any = ChoiceEnum(["auto", "bfloat16", "float32"])
 
 
@@ -66,6 +68,8 @@ class CaptioningTask(DecodingTask):
             self.features = FeatureFile(path)
         super().__init__(cfg, folder.vocabulary, self.features.width, folder.manifest.max_length)
         self.examples = cache(folder.examples)
+        folder.check_features(self.features)
+        self._folder = folder
         self.data_description = checkpoints.describe_data(folder.manifest, self.vocabulary)
         self.validation_cider: float | None = None
 
@@ -78,6 +82,8 @@ class CaptioningTask(DecodingTask):
 
         self._command_cfg = adapter.command_config(cfg)
         self._carried_prior = None
+        if self._command_cfg:
+            check_command(self._command_cfg)
         if self._command_cfg and self._command_cfg.common_eval.path:
             paths = utils.split_paths(self._command_cfg.common_eval.path)
             opened = [checkpoints.open_checkpoint(path, "--path", self.data_description) for path in paths]
@@ -102,10 +108,15 @@ class CaptioningTask(DecodingTask):
     def load_dataset(self, split: str, **kwargs: Any) -> None:
         """Cross-entropy trains on each reference, with no reward. RL and validation take each image once."""
         examples, training = self.examples(split), adapter.is_training_split(kwargs)
+        self._folder.check_features(self.features, examples)
+        if self._command_cfg and not self.run:
+            check_prefixes(self._command_cfg.generation.prefix_size, examples, self.vocabulary)
+        has_references = all(example.references for example in examples)
+        require(has_references or not self.run, _NO_REFERENCES.format(split))
         # Outside training, fairseq may have taken the config from a checkpoint.
         terms = self.run.terms if self.run else parse_reward(self.cfg.reward, import_functions=False)
         settings = (self.rl and self.rl.reward(terms)) if training else RewardSettings(terms)
-        scorer = Reward(settings, examples, self.vocabulary) if settings else None
+        scorer = Reward(settings, examples, self.vocabulary) if settings and has_references else None
         dataset = CaptionDataset(
             split, examples, self.features, self.vocabulary, self.max_length, scorer, training
         )
@@ -158,6 +169,8 @@ class CaptioningTask(DecodingTask):
         checkpoints.check_same_data(state_dict, self.data_description, "The checkpoint")
 
     def begin_epoch(self, epoch: int, model: Any) -> None:
+        if self.run:
+            self.run.note_resumed_clock()
         if self.run and epoch == 1:
             self.run.note_start(self.constraints.to_carry())
 
@@ -180,15 +193,17 @@ class CaptioningTask(DecodingTask):
     def optimizer_step(self, optimizer: Any, model: Any, update_num: int) -> None:
         super().optimizer_step(optimizer, model, update_num)
         if self.updater:
-            self.updater.step_behaviour()
+            self.updater.finish()
         if self.run and self.run.pacer:
             self.run.pacer.after_update(update_num + 1)
 
     def valid_step(
         self, sample: dict[str, Any], model: Any, criterion: Any
     ) -> tuple[Tensor, Any, dict[str, Any]]:
+        scorer = self.dataset(sample["split"]).scorer
+        require(scorer is not None, _NO_REFERENCES.format(sample["split"]))
         loss, sample_size, log = super().valid_step(sample, model, criterion)
-        return loss, sample_size, log | self.validator(model, sample, self.dataset(sample["split"]).scorer)
+        return loss, sample_size, log | self.validator(model, sample, scorer)
 
     def reduce_metrics(self, logging_outputs: list[dict[str, Any]], criterion: Any) -> None:
         super().reduce_metrics(logging_outputs, criterion)

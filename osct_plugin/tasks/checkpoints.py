@@ -9,6 +9,8 @@ from fairseq.data import Dictionary
 
 from osct_plugin.data.folder import DICTIONARY, Manifest
 from osct_plugin.errors import UserError, require
+from osct_plugin.files import note_input
+from osct_plugin.sources.regions import check_revision
 from osct_plugin.text.segmenters import stored_segmenter
 from osct_plugin.text.subwords import restore_vocabulary
 from osct_plugin.text.vocabulary import Vocabulary
@@ -77,6 +79,7 @@ def open_language_model(path: str, dictionary: Dictionary) -> dict[str, Any]:
 
 def _load(path: str | Path, name: str) -> dict[str, Any]:
     require(Path(path).is_file(), f"{name}: there is no such file. Check the spelling of the path.")
+    note_input(Path(path))
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (pickle.UnpicklingError, RuntimeError, OSError, EOFError) as error:
@@ -113,7 +116,9 @@ def check_same_data(recorded: dict[str, Any], data: dict[str, Any], name: str) -
 
 def check_same_features(recorded: dict[str, Any], data: dict[str, Any], name: str) -> None:
     # The precision changes only the rounding.
-    trained_on, given = ({**state["extractor"], "precision": None} for state in (recorded, data))
+    trained_on, given = (
+        {**state["extractor"], "precision": None, "revision": None} for state in (recorded, data)
+    )
     if trained_on.get("imported") and given.get("imported"):
         require(
             trained_on == given,
@@ -122,6 +127,7 @@ def check_same_features(recorded: dict[str, Any], data: dict[str, Any], name: st
         )
     if trained_on != given:
         _refuse_other("extractor", recorded["extractor"], data["extractor"], name)
+    check_revision(recorded["extractor"], data["extractor"])
     if recorded["feature_width"] != data["feature_width"]:
         _refuse_other("feature width", recorded["feature_width"], data["feature_width"], name)
 

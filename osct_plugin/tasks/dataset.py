@@ -48,12 +48,14 @@ class CaptionDataset(FairseqDataset):
         self.per_reference, self.shuffle, self.max_length = training and not scorer, training, max_length
         self.epoch = 1
         # A cut reference gets no end token, which would teach the model to stop in mid-sentence.
-        texts = [text for example in examples for text in example.references]
-        encoded = [[*vocabulary.encode(text), END][:max_length] for text in texts]
-        self.references, self.cut_references = len(texts), sum(tokens[-1] != END for tokens in encoded)
+        # An example without references can still be decoded, and has the end token alone as its target.
+        texts = [example.references or [""] for example in examples]
+        encoded = [[*vocabulary.encode(text), END][:max_length] for group in texts for text in group]
+        self.references = sum(len(example.references) for example in examples)
+        self.cut_references = sum(tokens[-1] != END for tokens in encoded)
         self._tokens = np.array([token for tokens in encoded for token in tokens], dtype=np.int32)
         self._first_token = np.cumsum([0, *map(len, encoded)])
-        self._first_reference = np.cumsum([0, *(len(example.references) for example in examples)])
+        self._first_reference = np.cumsum([0, *map(len, texts)])
         self._owner = np.repeat(np.arange(len(examples)), np.diff(self._first_reference))
 
     def __len__(self) -> int:

@@ -3,8 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
-from osct_plugin.errors import UserError, require
+from osct_plugin.errors import UserError, require, some_of
+from osct_plugin.options import flag_of
+from osct_plugin.sources.example import Example
+from osct_plugin.tasks import adapter
+from osct_plugin.text.vocabulary import UNKNOWN, Vocabulary
 
+_FOR_TRANSLATION = (
+    "print_alignment",
+    "print_step",
+    "replace_unk",
+    "constraints",
+    "match_source_len",
+    "retain_iter_history",
+    "iter_decode_with_external_reranker",
+)
 _MORE_IS_BETTER = ("cider", "cider_stripped", "novelty", "distinct")
 _LESS_IS_BETTER = ("loss", "nll_loss", "ppl", "bad_endings", "repeated_trigrams", "perplexity")
 
@@ -49,3 +62,34 @@ def _check_metric(metric: str, maximize: bool, reward_figures: Sequence[str]) ->
             "To keep the checkpoint that scores best, use both --best-checkpoint-metric "
             f"{metric if metric in more_is_better else 'cider'} and --maximize-best-checkpoint-metric."
         )
+
+
+def check_command(cfg: Any) -> None:
+    """Refuse the parts of fairseq that are for translation. Take the whole config of any of its commands."""
+    require(
+        not adapter.is_interactive(),
+        "fairseq-interactive reads texts, and a captioner reads images. Use `osct caption`.",
+    )
+    for name in _FOR_TRANSLATION:
+        if cfg.generation.get(name):
+            raise UserError(
+                f"{flag_of(name)} is for translation, and a captioner cannot use it. Leave it out."
+            )
+    if "ignore_prefix_size" in (cfg.criterion or ()) and cfg.criterion.ignore_prefix_size:
+        raise UserError(
+            "--ignore-prefix-size is for texts that begin with a tag, which captions do not. Leave it out."
+        )
+
+
+def check_prefixes(size: int, examples: Sequence[Example], vocabulary: Vocabulary) -> None:
+    """--prefix-size starts each text from its first reference, so a model must be able to write that."""
+    if size > 0:
+        prefixes = {
+            one.id: vocabulary.encode(one.references[0])[:size] if one.references else [UNKNOWN]
+            for one in examples
+        }
+        if unwritable := [key for key, prefix in prefixes.items() if UNKNOWN in prefix]:
+            raise UserError(
+                f"--prefix-size {size} takes an unknown word, or no reference, from {some_of(unwritable)}. "
+                "Leave it out, or use a DATA folder and a model with --vocabulary subwords."
+            )

@@ -67,14 +67,18 @@ class DecodingTask(FairseqTask):
 
 
 def _tidy(generator: Any, found: Hypotheses, max_length: int) -> Hypotheses:
-    """Remove the search's fillers, and log the prior's figures over the best texts so far."""
+    """Remove the search's fillers, and log the constraint's figures over the best texts so far."""
     if not hasattr(generator, "prior_sums"):
         return found
     found, constraint = [*map(without_fillers, found)], generator.repeat_ngram_blocker.constraint
-    if constraint.prior:
-        # The end token that is forced on a cut text is no choice of the model's.
-        texts = pad_sequence([image[0]["tokens"][:max_length] for image in found], True, PAD)
-        sums = constraint.sums_in_texts(texts)
+    # The end token that is forced on a cut text is no choice of the model's.
+    texts = pad_sequence([image[0]["tokens"][:max_length] for image in found], True, PAD)
+    sums = constraint.sums_in_texts(texts)
+    if sums["overruled"] and not generator.prior_sums["overruled"]:
+        logger.warning(
+            "--min-len or --prefix-size forced a token that is banned. Such steps count as fallbacks."
+        )
+    if constraint.prior or sums["overruled"] or generator.prior_sums["overruled"]:
         generator.prior_sums.update(diagnostics.summed([sums]), texts=len(found))
         mean = {name: value for name, (value, _) in diagnostics.prior_figures(generator.prior_sums).items()}
         logger.info(

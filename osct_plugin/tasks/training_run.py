@@ -1,10 +1,14 @@
 """One `fairseq-train`: where it starts from, and what it notes as it goes."""
 
+import atexit
 import logging
+import math
 import os
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +16,8 @@ import torch
 from fairseq import metrics
 
 from osct_plugin import history
-from osct_plugin.errors import UserError
+from osct_plugin.errors import DIVERGED, UserError, require
+from osct_plugin.files import locked
 from osct_plugin.metrics import collapse
 from osct_plugin.models.base import Captioner
 from osct_plugin.rewards.reward import RewardSettings
@@ -51,6 +56,10 @@ class TrainingRun:
         check_training_flags(cfg, term_figures(self.terms))
         adapter.mend_training_config(cfg)
         self._cfg, self._data_description = cfg, data_description
+        self._history_path = Path(cfg.checkpoint.save_dir, history.FILE)
+        self._writes = not (cfg.checkpoint.no_save or cfg.distributed_training.distributed_rank)
+        if self._writes and self._history_path.parent.is_dir():
+            _hold_until_exit(self._history_path.parent.resolve())
         checkpoint, self.resumes = checkpoints.starting_checkpoint(cfg.checkpoint, data_description)
         if checkpoint:
             checkpoints.check_fits_run(checkpoint, cfg, self.resumes)
@@ -67,6 +76,7 @@ class TrainingRun:
             raise SystemExit(0)
         self._window_sums: Counter[str] = Counter()
         self._history_begun = False
+        self._resumed_at, self._seconds_lost = done, 0.0
         # A reward of other terms is on another scale.
         comparable = self._warm_start_cider if self.terms == CIDER_ALONE else None
         self._monitor = diagnostics.Monitor(comparable and comparable / 100)
@@ -109,7 +119,8 @@ class TrainingRun:
             self._record("valid", {**self.start.get("validation", {}), "cider": self._warm_start_cider})
 
     def note_rl_update(self, sums: dict[str, float]) -> None:
-        self._monitor.observe(sums)
+        for problem in self._monitor.observe(sums):
+            self._record("warning", {"message": problem})
         self._window_sums.update(sums)
         if metrics.get_meter("default", "num_updates").val % history.WINDOW == 0:
             figures = diagnostics.figures(self._window_sums)
@@ -117,33 +128,65 @@ class TrainingRun:
             self._window_sums.clear()
 
     def note_validation(self, stats: dict[str, Any]) -> None:
+        require(math.isfinite(stats["loss"]), DIVERGED)
         names = (*FIGURES, *term_figures(self.terms))
         self.validation = {name: float(stats[name]) for name in names if name in stats}
         self._record("valid", self.validation)
         if self._history_begun and not self._warned_of_collapse:
-            past = history.read_history(Path(self._cfg.checkpoint.save_dir, history.FILE))
+            past = history.read_history(self._history_path)
             if problem := collapse.find_collapse(past):
                 logger.warning(f"{problem} {collapse.REMEDY}")
                 self._warned_of_collapse = True
         if self.pacer:
             self.pacer.after_validation(float(stats[self._cfg.checkpoint.best_checkpoint_metric]))
 
-    def _record(self, kind: str, figures: dict[str, float]) -> None:
-        cfg = self._cfg
-        path = Path(cfg.checkpoint.save_dir, history.FILE)
-        if cfg.checkpoint.no_save or cfg.distributed_training.distributed_rank or not path.parent.is_dir():
+    def note_resumed_clock(self) -> None:
+        """fairseq restarts its clock on resuming at an epoch's end. The history has the time until then."""
+        if self._resumed_at and self._writes and self._history_path.exists():
+            records = history.read_history(self._history_path).records
+            earlier = [
+                one["seconds"]
+                for kind in ("train", "valid")
+                for one in records[kind]
+                if one["updates"] <= self._resumed_at
+            ]
+            self._seconds_lost = max(0.0, max(earlier, default=0.0) - _training_seconds())
+        self._resumed_at = 0
+
+    def _record(self, kind: str, figures: dict[str, Any]) -> None:
+        cfg, path = self._cfg, self._history_path
+        if not (self._writes and path.parent.is_dir()):
             return
         if not self._history_begun:
             if not self.resumes:
                 path.unlink(missing_ok=True)
-            data = os.path.relpath(Path(cfg.task.data).resolve(), path.parent.resolve())
-            run = {"arch": cfg.model._name, "criterion": cfg.criterion._name, "data": data}
+            data, start = (
+                given and os.path.relpath(Path(given).resolve(), path.parent.resolve())
+                for given in (cfg.task.data, cfg.checkpoint.finetune_from_model)
+            )
+            run = {"arch": cfg.model._name, "criterion": cfg.criterion._name, "data": data, "start": start}
             run["metric"] = cfg.checkpoint.best_checkpoint_metric
             run["functions"] = [term.name for term in self.terms if term.function]
             run["tuned"] = bool(self.start.get("tuned"))
             history.append(path, {"kind": "run", "format": history.FORMAT, **run})
             self._history_begun = True
-        # Both of fairseq's meters are kept in checkpoints. Its clock counts updates, and not validation.
-        updates, clock = (metrics.get_meter("default", name) for name in ("num_updates", "train_wall"))
-        place = {"updates": updates.val if updates else 0, "seconds": clock.sum if clock else 0}
+        updates = metrics.get_meter("default", "num_updates")
+        place = {
+            "updates": updates.val if updates else 0,
+            "seconds": self._seconds_lost + _training_seconds(),
+        }
         history.append(path, {"kind": kind, **place, **figures})
+
+
+def _training_seconds() -> float:
+    """fairseq's clock counts updates, and not validation."""
+    clock = metrics.get_meter("default", "train_wall")
+    return clock.sum if clock else 0.0
+
+
+@cache
+def _hold_until_exit(save_dir: Path) -> None:
+    held = ExitStack()
+    busy = f"Another fairseq-train is using {save_dir}. Wait for it, or give another --save-dir."
+    held.enter_context(locked(save_dir / history.LOCK, busy))
+    atexit.register(held.close)

@@ -10,12 +10,15 @@ from torch.nn import functional
 
 from osct_plugin.compat import speed
 from osct_plugin.devices import has_fast_bfloat16
+from osct_plugin.errors import DIVERGED, require
 from osct_plugin.rewards.reward import Reward
 from osct_plugin.rl.graphs import ReplayedPass, Tensors
 from osct_plugin.text.vocabulary import PAD
 
 logger = logging.getLogger(__name__)
 
+LARGEST_NORM = 6e4
+"""Of all the weights together. A healthy model's is in the hundreds."""
 _PADDING: dict[str, tuple[float, int]] = {"features": (0, 1), "padding_mask": (True, 1), "target": (0, 0)}
 _SCORED_PADDING: dict[str, tuple[float, int]] = {"texts": (PAD, 2), "scores": (0, 0)}
 
@@ -72,7 +75,11 @@ class Updater:
         self.optimiser.backward(loss * (not ignore_grad))
         return loss, sample_size, log
 
-    def step_behaviour(self) -> None:
+    def finish(self) -> None:
+        """After the target's step: step the tracking policy, and stop before a ruined model can be saved."""
+        require(
+            bool(torch.nn.utils.get_total_norm(self._trained, foreach=True).float() < LARGEST_NORM), DIVERGED
+        )
         if self._behaviour:
             self._behaviour.step(self.optimiser.get_lr(), self._total_scale)
         self._total_scale = 0.0

@@ -13,6 +13,7 @@ import kenlm
 import numpy as np
 
 from osct_plugin.errors import UserError, require
+from osct_plugin.files import note_input
 from osct_plugin.text.ptb import FULL_STOP, PUNCTUATION
 from osct_plugin.text.vocabulary import Vocabulary
 
@@ -33,6 +34,7 @@ class LanguageModel:
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise UserError(f"There is no language model {path}. Check the path, or run `osct estimate-lm`.")
+        note_input(path)
         options = kenlm.Config()
         options.show_progress, options.arpa_complain = False, kenlm.ARPALoadComplain.NONE
         try:

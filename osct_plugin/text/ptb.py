@@ -6,7 +6,7 @@ from functools import lru_cache
 import regex
 
 NAME = "ptb-1"
-"""Recorded in DATA folders, checkpoints and signatures. A change to the tokens needs a new name."""
+"""Recorded in DATA folders, checkpoints and signatures. It stands for pycocoevalcap's words."""
 
 FULL_STOP = "."
 PUNCTUATION = frozenset({"'", "`", '"', ".", "?", "!", ",", ":", "-", ";"})
@@ -17,7 +17,8 @@ _PLAIN_FORMS = str.maketrans(
     | {"£": " # ", "€": " $ ", "¢": " cents ", "½": " 1/2 ", "¼": " 1/4 ", "¾": " 3/4 "}
     | {"\u00ad": "", "\u200b": " ", "\ufeff": " "}
 )
-_UNPRINTABLE = regex.compile(r"[\p{Cc}\p{Cs}]")
+_UNPRINTABLE = regex.compile(r"[\p{Cc}\p{Cs}\p{Cf}\p{Variation_Selector}]")
+"""These part words, as joiners and direction marks do in the Java tokeniser, and are no words themselves."""
 BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
 _FUSED_WORDS = regex.compile(
     r"\b(?|(can)(not)|(gon|wan)(na)|(got)(ta)|(gim|lem)(me))(?![\w-])"
@@ -72,6 +73,11 @@ def tokenise(text: str) -> list[str]:
 def scored_words(text: str) -> list[str]:
     """The words that metrics and the reward compare."""
     return [token for token in tokenise(text) if token not in PUNCTUATION]
+
+
+def is_word(token: str) -> bool:
+    """An older vocabulary may have an invisible mark among its tokens."""
+    return token not in PUNCTUATION and not _UNPRINTABLE.fullmatch(token)
 
 
 def has_words(text: str) -> bool:

@@ -1,11 +1,14 @@
 """A model's tokens as text for people: capitals, and punctuation attached."""
 
 import re
+import unicodedata
 
 from osct_plugin.text.ptb import BRACKETS, model_tokens
 
 _MARKS = {name: mark for mark, name in BRACKETS.items()}
-_SPACES = re.compile(r" (?=(?:[.,)\]}%]|n't|'(?:s|m|d|re|ve|ll))(?: |$))|(?<=[(\[{]) |(?<=\$) (?=\d)")
+_SPACES = re.compile(
+    r" (?=(?:[.,)\]}%।॥،؛؟。，、！？]|n't|'(?:s|m|d|re|ve|ll))(?: |$))|(?<=[(\[{]) |(?<=\$) (?=\d)"
+)
 _FUSED = re.compile(
     r"(?<!\S)(?:[Cc]an not|[Gg]on na|[Ww]an na|[Gg]ot ta|[GgLl][ie]m me|\w\w? & [b-z]|[Qq] & a)(?!\S)"
 )
@@ -19,9 +22,15 @@ def readable(text: str) -> str:
         tokens = tokens[:-1]
     words = []
     for previous, token in zip([".", *tokens], tokens, strict=False):
-        capital = token[0].upper() + token[1:]
+        capital = unicodedata.normalize("NFC", token[0].upper() + token[1:])
         starts = (previous == "." or token == "i") and capital.lower() == token
         words.append(_MARKS.get(token, capital if starts else token))
     joined = _FUSED.sub(lambda match: match[0].replace(" ", ""), " ".join(words))
     # An abbreviation's full stop serves for its sentence too.
-    return _SPACES.sub("", joined).replace("..", ".")
+    return re.sub(r"(?<=[.।॥؟。！？])\.", "", _SPACES.sub("", joined))
+
+
+def joined_up(text: str) -> str:
+    """Only close the spaces that a tokeniser put before punctuation, and give the text its capital."""
+    joined = _SPACES.sub("", text)
+    return joined[:1].upper() + joined[1:]

@@ -63,7 +63,7 @@ class PennTreebank(Segmenter):
         return ptb.model_tokens(text)
 
     def is_word(self, token: str) -> bool:
-        return token not in ptb.PUNCTUATION
+        return ptb.is_word(token)
 
     def words(self, text: str) -> list[str]:
         return ptb.scored_words(text)

@@ -18,9 +18,9 @@ from torch.nn import functional
 from osct_plugin import limits
 from osct_plugin.devices import has_fast_bfloat16
 from osct_plugin.errors import UserError, require
-from osct_plugin.sources.regions import FeatureSource, Regions, check_shape, joined_regions
+from osct_plugin.sources.regions import FeatureSource, Regions, check_revision, check_shape, joined_regions
 from osct_plugin.vision.photos import load_photo, pixels_of
-from osct_plugin.vision.vision_models import load_vision_model
+from osct_plugin.vision.vision_models import load_vision_model, revision_of
 
 DEFAULT_MODEL = "facebook/dinov2-small"
 BATCH_SIZE = 16
@@ -37,10 +37,13 @@ class ExtractorOptions:
     pooling: str | None = None
     regions: int | None = None
     precision: str | None = None
+    recorded: dict[str, Any] | None = None
+    """The identity of the features that these must be like."""
 
     @classmethod
     def recorded_in(cls, identity: dict[str, Any]) -> "ExtractorOptions":
-        return cls(**{field.name: identity[field.name] for field in fields(cls) if field.name in identity})
+        given = {field.name: identity[field.name] for field in fields(cls) if field.name in identity}
+        return cls(**given, recorded=identity)
 
 
 class Extractor:
@@ -54,7 +57,7 @@ class Extractor:
     def view(self, photo: Image.Image) -> tuple[np.ndarray, tuple[int, int]]:
         """The pixels that the extractor is shown, and the photo's own size."""
         side = self.identity["image_size"]
-        return pixels_of(photo, None if side == NATIVE else side), photo.size
+        return pixels_of(photo, None if side == NATIVE else side), photo.info.get("size", photo.size)
 
     @torch.inference_mode()
     def regions(self, views: Sequence[tuple[np.ndarray, tuple[int, int]]]) -> Iterator[Regions]:
@@ -127,28 +130,67 @@ class Patches(Extractor):
 class Network(Extractor):
     def __init__(self, options: ExtractorOptions, model: Any, processor: Any) -> None:
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
+        revision = revision_of(model)
         halved = options.precision == "auto" and has_fast_bfloat16(torch.device(self._device))
         self._dtype = torch.bfloat16 if halved else torch.float32
         self._model = model.to(self._device, self._dtype)
-        own = getattr(processor, "crop_size", None) or processor.size
-        mean, std = list(processor.image_mean), list(processor.image_std)
+        own = processor.crop_size if getattr(processor, "do_center_crop", False) else processor.size
+        mean = list(getattr(processor, "image_mean", None) or [0.0] * 3)
+        std = list(getattr(processor, "image_std", None) or [1.0] * 3)
         self._mean, self._std = torch.tensor([mean, std], device=self._device)[..., None, None]
         size = options.image_size or own.get("height") or own.get("shortest_edge")
-        self.identity = {"name": options.name, "image_size": size, "mean": mean, "std": std}
+        self.identity = {
+            "name": options.name,
+            "image_size": size,
+            "mean": mean,
+            "std": std,
+            "revision": revision,
+        }
         if options.precision == "auto":
             self.identity["precision"] = "auto"
+        if options.recorded:
+            check_revision(options.recorded, self.identity)
+
+        # Most processors only scale and normalise, which is quicker here. Some also swap or shift channels.
+        # A model that was trained before osct asked the processor keeps the pixels that it knows.
+        self._processor = None
+        probe = torch.randint(256, (1, 3, 224, 224), generator=torch.Generator().manual_seed(1)) / 255
+        is_plain = torch.allclose(self._normalised(probe).cpu(), _processed(processor, probe), atol=1e-4)
+        if "pixels" in options.recorded if options.recorded else not is_plain:
+            self._processor, self.identity["pixels"] = processor, "processor"
+        with torch.inference_mode(), torch.random.fork_rng([]):
+            probe = functional.interpolate(probe, size if isinstance(size, int) else 224)
+            first, second = (self._run(probe).last_hidden_state for _ in range(2))
+        require(
+            torch.allclose(first, second, rtol=0.02, atol=0.02),
+            f"{options.name} gives a photo other features each time, as a masked auto-encoder does. "
+            "Choose another --extractor.",
+        )
+
+    def _normalised(self, pixels: Tensor) -> Tensor:
+        if self._processor:
+            return _processed(self._processor, pixels).to(self._device)
+        return (pixels.to(self._device) - self._mean) / self._std
 
     def _run(self, pixels: Tensor) -> Any:
         resizable = "interpolate_pos_encoding" in inspect.signature(self._model.forward).parameters
         options = {"interpolate_pos_encoding": True} if resizable else {}
         try:
-            normalised = (pixels.to(self._device) - self._mean) / self._std
-            return self._model(pixel_values=normalised.to(self._dtype), **options)
+            return self._model(pixel_values=self._normalised(pixels).to(self._dtype), **options)
         except (RuntimeError, ValueError, TypeError) as error:
             raise UserError(
                 f"{self.identity['name']} fails on photos of {pixels.size(3)} x {pixels.size(2)} pixels: "
                 f"{str(error).strip().splitlines()[0]} Try another --image-size or --extractor."
             ) from error
+
+
+def _processed(processor: Any, pixels: Tensor) -> Tensor:
+    """All of a model's own preprocessing but its resizing and cropping, since we squeeze the whole photo."""
+    photos = [Image.fromarray(photo) for photo in (255 * pixels).round().byte().permute(0, 2, 3, 1).numpy()]
+    steps_off = {
+        step: False for step in ("do_resize", "do_center_crop", "do_pad") if getattr(processor, step, None)
+    }
+    return processor(images=photos, return_tensors="pt", **steps_off)["pixel_values"].float()
 
 
 class Grid(Network):

@@ -1,17 +1,21 @@
 """Opening photos."""
 
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from osct_plugin import limits
 from osct_plugin.errors import UserError
 
 SHORTEST_SIDE = 64
+HUGE = 25_000_000
+"""Photos of more pixels are decoded one at a time, so that memory does not grow with the cores."""
+_ONE_HUGE_PHOTO = threading.Lock()
 # Pillow knows more formats, and would run Ghostscript on one of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -21,17 +25,28 @@ def check_photo(path: Path) -> None:
     """Raise what `load_photo` would. A JPEG is decoded at an eighth of its size, which is far quicker."""
     with _opened(path) as stored:
         stored.draft(None, (1, 1))
-        upright_rgb(stored)
+        upright_rgb(stored, in_place=True).load()
 
 
 def load_photo(path: Path) -> Image.Image:
-    """The photo in RGB, and upright."""
+    """The photo in RGB, and upright. A huge one comes smaller, with its own size as `info["size"]`."""
     with _opened(path) as stored:
-        return upright_rgb(stored)
+        if stored.width * stored.height <= HUGE:
+            return upright_rgb(stored)
+        width, height = stored.size
+        stored.draft(None, (limits.LONGEST_SIDE, limits.LONGEST_SIDE))
+        is_turned = stored.getexif().get(ExifTags.Base.Orientation, 1) > 4
+        photo = upright_rgb(stored, in_place=True)
+        photo = photo.reduce(max(1, min(photo.size) // limits.LONGEST_SIDE))
+        photo.info["size"] = (height, width) if is_turned else (width, height)
+        return photo
 
 
-def upright_rgb(stored: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(stored)
+def upright_rgb(stored: Image.Image, in_place: bool = False) -> Image.Image:
+    """`in_place` spares the copies, but the result lasts only while `stored` is open."""
+    if in_place:
+        ImageOps.exif_transpose(stored, in_place=True)
+    image = stored if in_place else ImageOps.exif_transpose(stored)
     if image.mode.startswith("I"):
         # Pillow would clip the values, not scale them. Scanners often fill only 12 of the 16 bits.
         values = np.asarray(image)
@@ -43,7 +58,7 @@ def upright_rgb(stored: Image.Image) -> Image.Image:
         raise ValueError("its pixels are floats, which have no fixed range")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def pixels_of(photo: Image.Image, side: int | None) -> np.ndarray:
@@ -63,7 +78,10 @@ def _opened(path: Path) -> Iterator[Image.Image]:
                 raise ValueError(
                     f"{stored.width} x {stored.height} is past the limit of {limits.PIXELS:,} pixels"
                 )
-            yield stored
+            with _ONE_HUGE_PHOTO if stored.width * stored.height > HUGE else nullcontext():
+                yield stored
+                # Its pixels go before the next one's come.
+                stored.close()
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         unknown = isinstance(error, Image.UnidentifiedImageError)
         reason = f"it is none of {', '.join(_FORMATS)}" if unknown else str(error).rstrip(".")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from hashlib import sha256
 from typing import Any
 
 import torch
@@ -74,3 +75,15 @@ def _swap_timm_backbone(config: Any) -> dict[str, Any]:
             names[rf"{old}downsample\.{shortcut}\."] = f"{new}shortcut.{hugging_face}."
             names |= {rf"{old}{timm}{n + 1}\.": f"{new}layer.{n}.{hugging_face}." for n in range(3)}
     return {"key_mapping": names}
+
+
+def revision_of(model: Any) -> str:
+    """The hub's commit, or for a folder a digest of the weights."""
+    if commit := getattr(model.config, "_commit_hash", None):
+        return commit
+    digest = sha256()
+    for name, weights in sorted(model.named_parameters()):
+        # A pooler that the folder lacks is drawn afresh each time, and is never used.
+        if "pooler" not in name:
+            digest.update(weights.detach().float().numpy().tobytes())
+    return f"weights-{digest.hexdigest()[:16]}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from osct_plugin.metrics import collapse
 from osct_plugin.metrics.tables import number
-from osct_plugin.web.runs import Comparison, Stage
+from osct_plugin.web.runs import Comparison, Stage, warm_start_of
 
 FEWEST_PHOTOS, FEWEST_PHOTOS_AT_FULL_SIZE = 1000, 5000
 FEWEST_HELD_OUT = 100
@@ -20,28 +20,49 @@ class Finding:
     remedy: str
 
     def __str__(self) -> str:
-        return f"{self.problem} {self.remedy}"
+        return f"{self.problem} {self.remedy}".strip()
 
 
 def find_problems(
     stages: Sequence[Stage], comparison: Comparison, scores: Mapping[str, Mapping[str, Any]]
 ) -> list[Finding]:
-    """Judge the stages that wrote the comparison's texts. The first is the warm start."""
-    counts = comparison.data.manifest.counts
-    warm_start, *others = [stage for stage in stages if stage.name in comparison.systems]
-    rl_stages = [stage for stage in others if stage.is_rl]
-    best = max([warm_start, *rl_stages], key=lambda stage: stage.rank)
-    tuned = bool(warm_start.history and warm_start.history.run.get("tuned"))
-    collapses = [collapse.find_collapse(stage.history) for stage in rl_stages if stage.history]
+    """Judge the stages that wrote the comparison's texts."""
+    manifest = comparison.data.manifest
+    judged = [stage for stage in stages if stage.name in comparison.systems]
+    best = best_stage(judged)
+    tuned = bool(best.history and best.history.run.get("tuned"))
     found = [
-        too_few_photos(counts["train"]["images"], warm_start.arch, tuned),
-        _unknown_words(counts),
+        too_few_photos(manifest.counts["train"]["images"], best.arch, tuned),
+        _unknown_words(manifest.counts),
         _same_texts(comparison, best.name),
-        *(_no_gain(stage, warm_start, scores[stage.name]) for stage in rl_stages),
-        *(Finding(problem, collapse.REMEDY) for problem in collapses if problem),
-        *_small_splits(counts, comparison.split),
     ]
+    for stage in judged:
+        if stage.is_rl and (warm_start := warm_start_of(stage, stages)):
+            found.append(_no_gain(stage, warm_start, scores[stage.name]))
+        if stage.history and (problem := collapse.find_collapse(stage.history)):
+            found.append(Finding(f"{stage.name}: {problem}", collapse.REMEDY))
+        found += _warnings_in_training(stage)
+    found += _small_splits(manifest.counts, comparison.split)
+    found += [Finding(warning, "") for warning in manifest.warnings]
     return [finding for finding in found if finding]
+
+
+def best_stage(stages: Sequence[Stage]) -> Stage:
+    """The best on validation among the RL stages and their warm starts. Of equal scores, the first wins."""
+    continued = [warm_start_of(stage, stages) for stage in stages if stage.is_rl]
+    targets = [stage for stage in stages if stage.is_rl or stage in continued] or stages
+    return max(
+        (stage for stage in targets if stage.metric == targets[-1].metric), key=lambda stage: stage.rank
+    )
+
+
+def _warnings_in_training(stage: Stage) -> list[Finding]:
+    records = stage.history.records.get("warning", []) if stage.history else []
+    messages = dict.fromkeys(record["message"] for record in records)
+    return [
+        Finding(f"{stage.name}: {message}", "This advice is for its fairseq-train command.")
+        for message in messages
+    ]
 
 
 def too_few_photos(photos: int, arch: str, tuned: bool) -> Finding | None:
@@ -59,7 +80,7 @@ def too_few_photos(photos: int, arch: str, tuned: bool) -> Finding | None:
 
 def _unknown_words(counts: Mapping[str, Mapping[str, int]]) -> Finding | None:
     held_out = counts.get("valid", {})
-    share = held_out.get("unknown_tokens", 0) / held_out.get("tokens", 1)
+    share = held_out.get("unknown_tokens", 0) / (held_out.get("tokens") or 1)
     if share <= MOST_UNKNOWN_SHARE:
         return None
     return Finding(

@@ -2,6 +2,7 @@
 
 import io
 import math
+from base64 import b64encode
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -39,3 +40,7 @@ def thumbnail(paths: Sequence[str], longest_side: int) -> bytes:
     encoded = io.BytesIO()
     sheet.save(encoded, "JPEG", quality=88, subsampling=0)
     return encoded.getvalue()
+
+
+def embedded(content: bytes, kind: str) -> str:
+    return f"data:{kind};base64,{b64encode(content).decode()}"

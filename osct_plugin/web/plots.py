@@ -13,10 +13,15 @@ from matplotlib.ticker import MaxNLocator
 
 from osct_plugin.web.runs import Stage
 
-COLOURS = ("#0072b2", "#999999", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-DASHES = ("solid", "dashed", "dotted")
+# Each shows on white and on black. Seven colours and four dashes give 28 different lines.
+COLOURS = ("#2f81c7", "#8a8a8a", "#d55e00", "#009e73", "#cc79a7", "#c99700", "#8467d7")
+DASHES = ((), (4, 2), (1, 1.5), (5, 1.5, 1, 1.5))
+_INK = "#7b8491"
 MOST_POINTS = 100
 _STYLE = {"text.parse_math": False, "font.size": 9, "svg.hashsalt": "osct", "axes.formatter.useoffset": False}
+_STYLE |= dict.fromkeys(
+    ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), _INK
+)
 
 Records = Mapping[str, Sequence[dict[str, Any]]]
 
@@ -40,6 +45,7 @@ PLOTS = (
         "cider",
         "seconds",
     ),
+    Plot("Validation reward", "The weighted sum that picks the best checkpoint.", "valid", "reward_sum"),
     Plot("Reward", "The samples' mean, on the training images.", "train", "reward"),
     Plot(
         "Importance weight, mean",
@@ -57,23 +63,25 @@ PLOTS = (
 )
 
 
+def line_style(number: int) -> tuple[str, tuple[float, ...]]:
+    """A colour and a dash pattern. Dashes let a curve show through another that has the same values."""
+    return COLOURS[number % len(COLOURS)], DASHES[number % len(DASHES)]
+
+
 def draw(plot: Plot, stages: Sequence[Stage]) -> bytes | None:
-    """`None` if no stage has this figure. A stage has the same line in every plot."""
+    """`None` if no stage has this figure. A stage has one line in every plot, so the page has one legend."""
     rows = {}
     for stage in stages:
         past = stage.history
         shown = past and not (plot.off_policy_only and past.run.get("criterion") != "offpolicy_scst")
         rows[stage.name] = [past.records] if past and shown else []
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure((4.2, 2.9), layout="constrained")
+        figure = Figure((4.2, 2.6), layout="constrained")
         lines = draw_rows(figure.subplots(), plot, rows)
         if not lines:
             return None
-        names = [name if len(name) < 24 else f"…{name[-22:]}" for name in lines]
-        columns = 3 if max(map(len, names)) < 12 else 2
-        figure.legend(lines.values(), names, loc="outside lower center", ncols=columns, frameon=False)
         encoded = io.BytesIO()
-        figure.savefig(encoded, format="svg", metadata={"Date": None, "Creator": None})
+        figure.savefig(encoded, format="svg", transparent=True, metadata={"Date": None, "Creator": None})
     return encoded.getvalue()
 
 
@@ -88,10 +96,9 @@ def draw_rows(axes: Axes, plot: Plot, rows: Mapping[str, Sequence[Records]]) -> 
         shares = curves[0][0] / max(curves[0][0][-1], 1e-9)
         values = np.array([np.interp(shares * places[-1], places, heights) for places, heights in curves])
         places = shares * np.mean([places[-1] for places, _ in curves])
-        # Dashes let a curve show through another that has the same values.
-        colour, dashes = COLOURS[number % len(COLOURS)], DASHES[number % len(DASHES)]
+        colour, dashes = line_style(number)
         marker = "." if len(places) < 20 else None
-        (lines[name],) = axes.plot(places, values.mean(axis=0), color=colour, linestyle=dashes, marker=marker)
+        (lines[name],) = axes.plot(places, values.mean(axis=0), color=colour, dashes=dashes, marker=marker)
         axes.fill_between(places, values.min(axis=0), values.max(axis=0), color=colour, alpha=0.15, lw=0)
     low, high = axes.dataLim.intervaly
     if lines and plot.figure.startswith("weight") and 0 < 100 * low < high:
@@ -100,7 +107,7 @@ def draw_rows(axes: Axes, plot: Plot, rows: Mapping[str, Sequence[Records]]) -> 
         axes.set_ylim(-0.03 * max(high, 1), 1.05 * max(high, 1))
     axes.set_xlabel("updates" if plot.against == "updates" else "minutes of updates")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=plot.against == "updates"))
-    axes.grid(color="#e6e6e6")
+    axes.grid(color=_INK, alpha=0.2)
     axes.spines[["top", "right"]].set_visible(False)
     return lines
 

@@ -8,7 +8,7 @@ from werkzeug.wrappers import Response as AnyResponse
 
 from osct_plugin.errors import UserError
 from osct_plugin.web.pages import TEMPLATES
-from osct_plugin.web.study import CHOICES, Study
+from osct_plugin.web.study import CHOICES, Study, StudyReplacedError
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +63,12 @@ def create_app(study: Study, host: str) -> Flask:
     @app.get("/keys.js")
     def keys() -> Response:
         return Response(TEMPLATES.get_template("keys.js").render(), mimetype="text/javascript")
+
+    @app.errorhandler(StudyReplacedError)
+    def replaced(error: StudyReplacedError) -> Response:
+        logger.error("%s", error)
+        message = "This study has been replaced, so nothing was saved. Tell whoever runs it."
+        return Response(message, 409, mimetype="text/plain")
 
     @app.errorhandler(UserError)
     def unsaved(error: UserError) -> Response:

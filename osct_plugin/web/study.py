@@ -1,9 +1,12 @@
 """A blind pairwise study in one SQLite file: its photos, both systems' texts, and the votes."""
 
 import logging
+import os
 import random
 import sqlite3
-from collections.abc import Iterator, Mapping
+import unicodedata
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from hashlib import sha256
@@ -11,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from osct_plugin.errors import UserError, require
-from osct_plugin.files import replacing
+from osct_plugin.files import note_input, replacing
 from osct_plugin.sources.example import Example
-from osct_plugin.text.readable import readable
+from osct_plugin.sources.hypotheses import Texts
+from osct_plugin.text.readable import joined_up
 from osct_plugin.web.pages import thumbnail
 
 logger = logging.getLogger(__name__)
@@ -30,6 +34,7 @@ CREATE TABLE votes (
     PRIMARY KEY (rater, item)
 );
 """
+_CONTENT = "SELECT * FROM study, (SELECT group_concat(image_id || text_a || text_b) FROM items)"
 
 
 @dataclass(frozen=True)
@@ -44,29 +49,58 @@ class Pair:
 def create_study(
     path: Path,
     images: Mapping[str, Example],
-    systems: Mapping[str, Mapping[str, str]],
+    systems: Mapping[str, Texts],
     count: int,
     seed: int,
 ) -> None:
-    require(not path.exists(), f"{path} exists, and may hold votes. Serve it, or name another file.")
+    exists = f"{path} exists, and may hold votes. Serve it, or name another file."
+    require(not path.exists(), exists)
     shared = [key for key in images if all(key in texts for texts in systems.values())]
     require(bool(shared), "The two systems have no image in common. Check --hypotheses.")
     if len(shared) < len(images):
         logger.warning(
             "Both systems cover only %d of %d images. The sample is of those.", len(shared), len(images)
         )
+    shown = {name: _as_shown(texts) for name, texts in systems.items()}
+    _warn_if_styles_differ({name: [texts[key] for key in shared] for name, texts in shown.items()})
     with replacing(path) as partial:
-        partial.unlink(missing_ok=True)
+        # Another command may have made it while this one read its inputs.
+        require(not path.exists(), exists)
         with _connected(partial, "rwc") as database:
             database.executescript(_SCHEMA)
             database.execute("INSERT INTO study VALUES (?, ?, ?)", [*systems, str(seed)])
             for item, key in enumerate(random.Random(seed).sample(shared, min(count, len(shared)))):
                 if not images[key].images:
                     raise UserError(f"The photo of {key} is not known. Name its folder with --images.")
-                # Both texts get one style, so that capitals, spacing and the last full stop tell nothing.
-                texts = [readable(f"{system[key]} .") for system in systems.values()]
+                texts = [system[key] for system in shown.values()]
                 photo = thumbnail(images[key].images, 800)
                 database.execute("INSERT INTO items VALUES (?, ?, ?, ?, ?)", [item, key, *texts, photo])
+
+
+def _as_shown(texts: Texts) -> dict[str, str]:
+    """Texts stay as they were written, unless a model wrote them as tokens, which would give it away."""
+    if texts.are_tokens:
+        return {key: texts.printed(key, finished=True) for key in texts}
+    spaced = sum(text.endswith(" .") and text == text.lower() for text in texts.values())
+    return {key: joined_up(text) for key, text in texts.items()} if spaced > len(texts) / 2 else texts
+
+
+def _warn_if_styles_differ(systems: Mapping[str, Sequence[str]]) -> None:
+    habits: dict[str, Callable[[str], bool]] = {
+        "begin with a capital": lambda text: text[:1].isupper(),
+        "end with punctuation": lambda text: bool(text) and unicodedata.category(text[-1]).startswith("P"),
+    }
+    for habit, holds in habits.items():
+        shares = {name: sum(map(holds, texts)) / len(texts) for name, texts in systems.items()}
+        if max(shares.values()) - min(shares.values()) > 0.3:
+            listed = " and ".join(f"{share:.0%} of {name}'s" for name, share in shares.items())
+            logger.warning(
+                f"The systems differ in style, so raters may tell them apart: {listed} texts {habit}."
+            )
+
+
+class StudyReplacedError(UserError):
+    """The file is no longer the study that was opened."""
 
 
 class Study:
@@ -75,6 +109,11 @@ class Study:
     def __init__(self, path: Path) -> None:
         self._path = path
         require(path.is_file(), f"There is no study {path}. Make one with `osct rate new`.")
+        note_input(path)
+        self._content: list[Any] | None = None
+        # While the file is open here, no new file can be given its inode.
+        self._pinned = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._pinned)
         ((application, version),) = self._query("SELECT * FROM pragma_application_id, pragma_user_version")
         require(application == APPLICATION_ID, f"{path} is no study. Make one with `osct rate new`.")
         require(version <= FORMAT, f"{path} was written by a newer osct. Upgrade osct.")
@@ -84,6 +123,7 @@ class Study:
             repr([self._seed, self._texts, self._query("SELECT image_id FROM items")]).encode()
         ).hexdigest()
         """Tells this study from another, and nothing of the systems."""
+        self._content = self._query(_CONTENT)
 
     def __len__(self) -> int:
         return len(self._texts)
@@ -120,7 +160,14 @@ class Study:
         return random.Random(f"{self._seed} {item} {rater}").random() < 0.5
 
     def _query(self, statement: str, *values: object) -> list[Any]:
+        replaced = StudyReplacedError(
+            f"{self._path} was deleted or remade while it was served. Serve it again."
+        )
+        if not (self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._pinned))):
+            raise replaced
         with _connected(self._path, "rw") as database:
+            if self._content is not None and database.execute(_CONTENT).fetchall() != self._content:
+                raise replaced
             return database.execute(statement, values).fetchall()
 
 

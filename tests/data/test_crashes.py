@@ -122,7 +122,7 @@ def rl(animals, warm_start, gru, tmp_path_factory):
 
 
 def assert_same_run(ours, theirs):
-    assert sorted(path.name for path in ours.iterdir()) == [
+    assert sorted(path.name for path in ours.iterdir() if path.name != ".lock") == [
         "checkpoint_best.pt",
         "checkpoint_last.pt",
         "history.jsonl",

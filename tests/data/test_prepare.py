@@ -201,7 +201,7 @@ def test_the_summary(scenes, capsys):
         "test 1 1 3.0 3 0.0 0",
         "Vocabulary: 4 words",
         "Features: 9 regions of width 201, from patches",
-        "Skipped: 1 caption(s) without words; 1 image(s) in no split",
+        "Skipped: 1 caption(s) without words; 1 image(s) in no split; 15 photo(s) that no caption names",
     ]
 
 

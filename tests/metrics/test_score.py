@@ -150,8 +150,11 @@ def test_generated_lines_are_paired_by_row_and_the_best_of_each_counts(score, an
             ["--split", "test"],
             "holds the valid split",
         ),
-        ("T-0\ta\nH-0\t-1\ta\nT-0\ta\nH-0\t-1\ta\n", [], "repeats these rows: 0"),
-        ("a cat\na dog\n", [], "expected an image column"),
+        ("T-0\ta\nH-0\t-1\ta\nT-0\ta\nH-0\t-1\tb\n", [], "repeats these rows: 0"),
+        ("a cat\na dog\n", [], "no image ids"),
+        ("a cat sits.\na mug, a fork, a lamp.\n", [], "no image ids"),
+        ("一只猫\n一只狗\n", [], "no image ids"),
+        ("Bild,Satz\n1,eine Katze\n", [], "expected an image column"),
     ],
 )
 def test_generated_lines_that_do_not_fit_the_split_are_refused(score, animals, lines, flags, message):

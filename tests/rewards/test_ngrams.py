@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider_scorer import CiderScorer
 
-from osct_plugin.rewards.ngrams import NO_WORD, ReferenceNgrams, sentence_bleu
+from osct_plugin.rewards.ngrams import NO_WORD, ReferenceNgrams
 from osct_plugin.rewards.reward import Reward, RewardSettings
 from osct_plugin.rewards.words import Samples, WordIds
 from osct_plugin.sources.example import Example
@@ -54,7 +54,7 @@ def test_sentence_bleu_equals_pycocoevalcaps(images):
     references = {row: [*map(text, texts)] for row, (texts, _) in enumerate(images)}
     hypotheses = {row: [text(words)] for row, (_, words) in enumerate(images)}
     expected = Bleu().compute_score(references, hypotheses, verbose=0)[1][3]
-    scores = sentence_bleu(words, corpus.select(range(len(images))))
+    scores = corpus.bleu(words, corpus.select(range(len(images))))
     assert scores.flatten().tolist() == pytest.approx(expected, abs=1e-5)
 
 

@@ -274,7 +274,11 @@ def test_wrong_values_are_named_and_the_earlier_folder_stays(karpathy, features,
     ("name", "content", "message"),
     [
         ("f.tsv", tsv_row(9, FEATURES[9])[:-13], r"line 1 \(image 9\): expected base64 of 4 equal rows"),
-        ("f.tsv", tsv_row(9, FEATURES[9]) * 2, r"id 9 is repeated: in .*line 1 .* and .*line 2"),
+        (
+            "f.tsv",
+            tsv_row(9, FEATURES[9]) + tsv_row(9, FEATURES[9] + 1),
+            r"id 9 is repeated: in .*line 1 .* and .*line 2",
+        ),
         (
             "f.h5",
             b"<!DOCTYPE html><title>Quota exceeded",

@@ -46,7 +46,7 @@ def test_rl_counts_images_takes_their_references_in_turn_and_rewards_them_uncut(
         dataset.set_epoch(epoch)
         seen.update(texts(run, batch(run, [0])))
     assert seen == {"one cat . </s>", "two cats sit on a"}
-    assert (batch(run, [0])["references"]["words"] >= 0).sum(dim=2).tolist() == [[3, 9]]
+    assert batch(run, [0])["references"]["lengths"].tolist() == [[3, 9]]
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])

@@ -144,3 +144,12 @@ def test_bfloat16_gives_nearly_the_float32_gradient(animals):
         run.task.train_step(sample, run.model, run.criterion, adam(run.model), 0)
         found.append(torch.cat([weights.grad.flatten() for weights in run.model.parameters()]))
     assert 0 < (found[0] - found[1]).norm() < 0.1 * found[0].norm()
+
+
+def test_noise_follows_each_features_deviation_and_ignores_padding():
+    torch.manual_seed(0)
+    features = torch.randn(200, 10, 3) * torch.tensor([0.0, 1.0, 8.0]) + 5
+    padding = (torch.arange(10) >= 6).expand(200, 10)
+    features[padding] = 1000
+    noisy = updates.with_noise({"features": features, "padding_mask": padding}, 0.5)["features"]
+    assert (noisy - features)[~padding].std(dim=0).tolist() == pytest.approx([0, 0.5, 4], rel=0.1)

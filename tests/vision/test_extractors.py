@@ -10,8 +10,10 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from osct_plugin import limits
 from osct_plugin.errors import UserError
-from osct_plugin.vision import vision_models
+from osct_plugin.sources.regions import check_revision
+from osct_plugin.vision import photos, vision_models
 from osct_plugin.vision.extractors import ExtractorOptions, build_extractor
 
 TRANSFORMER = {
@@ -57,11 +59,11 @@ def test_a_vision_model_gives_its_class_token_and_a_pooled_grid(tmp_path, kind, 
 @pytest.mark.parametrize("kind", ["resnet", "dinov2"])
 def test_a_max_pooled_grid_of_whole_photos_at_their_own_sizes(tmp_path, kind):
     model, generator = network(tmp_path, kind), np.random.default_rng(0)
-    photos = [generator.integers(256, size=(*size, 3), dtype=np.uint8) for size in ((96, 64), (64, 128))]
+    arrays = [generator.integers(256, size=(*size, 3), dtype=np.uint8) for size in ((96, 64), (64, 128))]
     extractor = build_extractor(ExtractorOptions(str(tmp_path), "native", 2, "max"))
     assert build_extractor(ExtractorOptions.recorded_in(extractor.identity)).identity == extractor.identity
-    _, wide = extractor.regions([extractor.view(Image.fromarray(photo)) for photo in photos])
-    states = model((torch.tensor(photos[1]).permute(2, 0, 1)[None] / 255 - 0.5) / 0.25).last_hidden_state[0]
+    _, wide = extractor.regions([extractor.view(Image.fromarray(photo)) for photo in arrays])
+    states = model((torch.tensor(arrays[1]).permute(2, 0, 1)[None] / 255 - 0.5) / 0.25).last_hidden_state[0]
     maps = states if kind == "resnet" else states[1:].T.reshape(8, 8, 16)
     np.testing.assert_allclose(wide.features[-1], maps[:, 4:, 8:].amax(dim=(1, 2)).detach(), atol=1e-5)
 
@@ -126,3 +128,71 @@ def test_a_folder_that_holds_no_model_or_half_of_one_is_named(tmp_path):
     )
     with pytest.raises(UserError, match=r"lacks \d+ weights"):
         build_extractor(ExtractorOptions(str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {
+            "image_processor_type": "RTDetrImageProcessor",
+            "do_normalize": False,
+            "size": {"height": 64, "width": 64},
+        },
+        {"image_processor_type": "BeitImageProcessor", "do_center_crop": False, "crop_size": 32, "size": 64},
+        {"image_processor_type": "MobileViTImageProcessor", "size": 64, "crop_size": 64},
+        {
+            "image_processor_type": "EfficientNetImageProcessor",
+            "size": 64,
+            "crop_size": 32,
+            "rescale_offset": True,
+        },
+    ],
+    ids=lambda settings: settings["image_processor_type"],
+)
+def test_a_model_sees_the_pixels_that_its_own_processor_gives(tmp_path, settings):
+    model = network(tmp_path, "vit")
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    photo = Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8))
+    expected = model(
+        transformers.AutoImageProcessor.from_pretrained(tmp_path)(photo, return_tensors="pt")["pixel_values"]
+    )
+    extractor = build_extractor(ExtractorOptions(str(tmp_path)))
+    for one in extractor, build_extractor(ExtractorOptions.recorded_in(extractor.identity)):
+        (regions,) = one.regions([one.view(photo)])
+        np.testing.assert_allclose(regions.features[0], expected.last_hidden_state[0, 0].detach(), atol=1e-4)
+
+
+def test_an_older_model_keeps_the_pixels_that_it_was_trained_on(tmp_path):
+    network(tmp_path, "vit")
+    (tmp_path / "preprocessor_config.json").write_text(
+        '{"image_processor_type": "ViTImageProcessor", "do_normalize": false}'
+    )
+    assert "pixels" in build_extractor(ExtractorOptions(str(tmp_path))).identity
+    assert "pixels" not in build_extractor(ExtractorOptions.recorded_in({"name": str(tmp_path)})).identity
+
+
+def test_a_model_whose_output_is_random_is_refused(tmp_path):
+    network(tmp_path, "vit_mae")
+    with pytest.raises(UserError, match="other features each time"):
+        build_extractor(ExtractorOptions(str(tmp_path)))
+
+
+def test_changed_weights_are_noticed(tmp_path, caplog):
+    network(tmp_path, "dinov2")
+    recorded = ExtractorOptions.recorded_in(build_extractor(ExtractorOptions(str(tmp_path))).identity)
+    network(tmp_path, "dinov2")
+    with pytest.raises(UserError, match="has changed since the model was trained"):
+        build_extractor(recorded)
+    check_revision({"revision": "abc"}, {"name": "a/b", "revision": "def"})
+    assert "a/b has changed" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+def test_a_huge_photo_comes_upright_and_smaller_with_its_own_size(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(photos, "HUGE", 1000)
+    monkeypatch.setattr(limits, "LONGEST_SIDE", 100)
+    exif = Image.Exif()
+    exif[0x112] = 6
+    Image.new("RGB", (800, 400), "red").save(tmp_path / f"a.{suffix}", exif=exif)
+    photo = photos.load_photo(tmp_path / f"a.{suffix}")
+    assert (photo.size, photo.info["size"]) == ((100, 200), (400, 800)) and photo.getpixel((5, 5))[0] > 250

@@ -21,7 +21,7 @@ def problems(
     images = {row: SimpleNamespace(references=[f"label {row % labels}"]) for row in range(200)}
     comparison = SimpleNamespace(
         split="test",
-        data=SimpleNamespace(manifest=SimpleNamespace(counts=counts)),
+        data=SimpleNamespace(manifest=SimpleNamespace(counts=counts, warnings=[])),
         references=SimpleNamespace(images=images),
         systems={"xe": texts, "rl": texts},
     )
@@ -39,7 +39,7 @@ def test_a_good_run_has_no_warning_even_if_its_references_repeat():
     [
         ({"photos": 100}, "100 photos are too few for a model from scratch"),
         ({"photos": 2000, "arch": "convcap"}, "--model convcap_small"),
-        ({"unknown": 60}, "--min-count 1"),
+        ({"unknown": 60}, "--vocabulary subwords"),
         ({"different": 4}, "4 different texts for 200, and the commonest serves 50"),
         ({"after": 49}, "no better than the warm start on validation: 49.0 against 50.0"),
         ({"low": -1}, "beyond the noise"),

@@ -17,6 +17,7 @@ import pytest
 from helpers import HOSTILE, osct
 from osct_plugin.errors import UserError
 from osct_plugin.files import write_csv
+from osct_plugin.web.server import create_app
 from osct_plugin.web.study import Study
 
 
@@ -53,10 +54,16 @@ def ask(server, path, form=None, **headers):
         return response.status, response.read(), response.getheaders()
 
 
+def ready(page):
+    page.locator("button[value=same]:enabled").wait_for()
+
+
 def test_a_rater_votes_by_key_goes_back_and_resumes(study, page, capsys):
     path = study()
 
     def press(key):
+        if key.isdigit():
+            ready(page)
         with page.expect_navigation():
             page.keyboard.press(key)
 
@@ -187,3 +194,108 @@ def test_the_sample_is_seeded_and_a_study_is_never_overwritten(study, tmp_path):
         study("a")
     with pytest.raises(UserError, match="not a database"):
         Study(tmp_path / "alpha")
+
+
+@pytest.mark.parametrize(
+    "twice",
+    [lambda page: page.keyboard.press("3"), lambda page: page.mouse.click(*page.spot)],
+    ids=["key", "click"],
+)
+def test_a_double_press_is_one_vote(study, page, twice):
+    path = study()
+    # The page's clock stands still, so that the second press is as quick on any machine.
+    page.clock.install(time=1000)
+    page.clock.pause_at(2000)
+    with served(path) as server:
+        page.goto(f"{server.url}/?rater=test")
+        page.clock.run_for(1)
+        ready(page)
+        box = page.locator("button[value=same]").bounding_box()
+        page.spot = box["x"] + 20, box["y"] + 10
+        with page.expect_navigation():
+            twice(page)
+        page.clock.run_for(300)
+        twice(page)
+        page.clock.run_for(1000)
+        ready(page)
+        assert page.locator("#progress").inner_text() == "1 of 12 rated" and len(Study(path).votes()) == 1
+
+
+def test_the_browsers_back_changes_the_last_photos_vote(study, page):
+    path = study()
+    with served(path) as server:
+        page.goto(f"{server.url}/?rater=test")
+        seen = []
+        for choice in ("same", "same", None, "first"):
+            seen.append(page.locator("img").get_attribute("src"))
+            with page.expect_navigation():
+                page.locator(f"button[value={choice}]").click() if choice else page.go_back()
+    assert seen[3] == seen[1] and [*Study(path).choices("test").values()].count("first") == 1
+    assert len(Study(path).votes()) == 2
+
+
+def test_a_photo_that_fails_to_load_gets_no_vote(study, page):
+    path = study()
+    with served(path) as server:
+        page.route("**/image/*", lambda route: route.abort())
+        page.goto(f"{server.url}/?rater=test")
+        page.locator("#failed").wait_for()
+        page.keyboard.press("1")
+        assert page.locator(".choices button:enabled").count() == 0 and not Study(path).votes()
+
+
+@pytest.mark.parametrize("change", ["deleted", "remade", "remade alike", "overwritten"])
+def test_a_study_that_changes_while_it_is_served_takes_no_vote(study, change):
+    path, other = study(), study("other.db", seed=2)
+    vote = {"study": Study(path).token, "rater": "test script", "item": 0, "choice": "first"}
+    client = create_app(Study(path), "127.0.0.1").test_client()
+    if change == "overwritten":
+        path.write_bytes(other.read_bytes())
+    else:
+        path.unlink()
+    if change.startswith("remade"):
+        study(seed=1 if change == "remade alike" else 2)
+    assert [client.post("/vote", data=vote).status_code, client.get("/image/0").status_code] == [409, 409]
+    assert change == "deleted" or not Study(path).votes()
+
+
+WRITTEN = ["costs £5 and €3.50", "–5°C", 'NATO says "Do not enter".', "قارب صغير، وشراع أبيض. " * 25]
+
+
+def test_texts_stay_as_written_and_a_phone_keeps_the_photo_in_view(hostile, page, tmp_path, caplog):
+    write_csv(tmp_path / "a.csv", ["image", "caption"], zip(hostile.ids, WRITTEN, strict=True))
+    write_csv(
+        tmp_path / "b.csv",
+        ["image", "caption"],
+        [(key, "it is n't big , is it . " * 20) for key in hostile.ids],
+    )
+    osct(
+        "rate",
+        "new",
+        tmp_path / "s.db",
+        "--references",
+        hostile.captions,
+        "--hypotheses",
+        tmp_path / "a.csv",
+        tmp_path / "b.csv",
+    )
+    assert "differ in style" in caplog.text
+    pairs = [Study(tmp_path / "s.db").pair("test", item).texts for item in range(4)]
+    assert {text for pair in pairs for text in pair} == {
+        *map(str.strip, WRITTEN),
+        "I" + ("it isn't big, is it. " * 20)[1:-1],
+    }
+
+    arabic = next(item for item, pair in enumerate(pairs) if WRITTEN[3].strip() in pair)
+    page.set_viewport_size({"width": 360, "height": 640})
+    with served(tmp_path / "s.db") as server:
+        page.goto(f"{server.url}/?rater=test&item={arabic}")
+        directions = page.evaluate(
+            "[...document.querySelectorAll('.text')].map(text => getComputedStyle(text).direction)"
+        )
+        assert sorted(directions) == ["ltr", "rtl"]
+        for button in page.locator(".choices button").all():
+            button.click(trial=True)
+            photo = page.locator("img").bounding_box()
+            assert 0 <= photo["y"] < photo["y"] + photo["height"] < 320
+        assert page.evaluate("scrollY") > 300

@@ -30,8 +30,14 @@ _TEXT = (
 _PREDICTED = (
     "prediction predictions pred predictedcaption hypothesis hypotheses generated generatedcaption output"
 )
-_REMEDY = "Add a header line if there is none, or name them with --image-column and --text-column."
 _SPLIT = ("split", "subset partition")
+
+
+def is_flagged(record: Mapping[str, Any]) -> bool:
+    """VizWiz marks the captions that are spam, or a stock sentence, and its own tools leave them out."""
+    return any(
+        str(record.get(name)).strip().lower() in ("true", "1") for name in ("is_rejected", "is_precanned")
+    )
 
 
 def plain(name: str) -> str:
@@ -60,8 +66,16 @@ class Layout:
         split = None if self.split is None or cells[self.split] is None else str(cells[self.split])
         key = "+".join(files) if files and self.id == self.file else _name(cells[self.id], place)
         study = None if self.study is None else cells[self.study]
+        flagged = is_flagged(fields)
         return Row(
-            place, key, captions, files, split, fields, str(study) if isinstance(study, (int, str)) else None
+            place,
+            key,
+            captions,
+            files,
+            split,
+            fields,
+            str(study) if isinstance(study, (int, str)) else None,
+            flagged,
         )
 
     def other_names(self, names: Sequence[str]) -> list[str]:
@@ -96,9 +110,10 @@ def find_layout(
     kinds_of_text = {keys[column].rstrip("0123456789"): column for column in texts}.values()
     for flag, found in (("image", file), ("image", key), ("text", kinds_of_text), ("split", split)):
         if len(found) > 1:
+            option = "hypothesis" if chosen.of_system and flag == "text" else flag
             raise UserError(
-                f"{place}: any of {_listed([names[column] for column in found])} could be the {flag}. "
-                f"Choose one with --{flag}-column."
+                f"{place}: any of {_listed([names[at] for at in found])} could be the {flag}. "
+                f"Choose one with --{option}-column."
             )
     study = _matching(keys, _STUDY) if key == file and not chosen.image else []
     layout = Layout(key[0], texts, *(next(iter(found), None) for found in (file, url, split, study)))
@@ -109,11 +124,18 @@ def find_layout(
 
 
 def no_layout(names: Sequence[str], chosen: Columns, place: str) -> UserError:
+    flags = "--hypothesis-column" if chosen.of_system else "--text-column"
     return UserError(
         f"{place}: expected an image column such as {chosen.image or 'file_name'!r} and a text column "
-        "such as "
-        f"{chosen.text or 'caption'!r}, but found {_listed(names)}. "
-        + ("Give the file such a header." if chosen.of_system else _REMEDY)
+        f"such as {chosen.text or 'caption'!r}, but found {_listed(names)}. "
+        f"Name them with --image-column and {flags}. A table with no header line needs one."
+    )
+
+
+def no_ids(place: object) -> UserError:
+    return UserError(
+        f"{place} has texts but no image ids, so they cannot be paired with images. "
+        "Put each image's file name and a tab before its text, with one text on each line."
     )
 
 

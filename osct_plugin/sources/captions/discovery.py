@@ -8,7 +8,14 @@ from itertools import chain
 from pathlib import Path
 
 from osct_plugin.errors import UserError, require, some_of
+from osct_plugin.notices import Notices
 from osct_plugin.sources.captions.documents import read_json
+from osct_plugin.sources.captions.parquet import (
+    is_inside_parquet,
+    is_parquet,
+    read_parquet,
+    with_distinct_ids,
+)
 from osct_plugin.sources.captions.record import Columns, Row, clean, gather, with_study_ids
 from osct_plugin.sources.captions.sidecars import find_sidecars, read_sidecars
 from osct_plugin.sources.captions.tables import read_table
@@ -20,21 +27,29 @@ logger = logging.getLogger(__name__)
 
 # In a folder, the first of these groups that has a file wins. Sidecar files come before the last.
 _USUAL_NAMES = (
-    "metadata.jsonl metadata.csv",
+    "metadata.jsonl metadata.csv metadata.parquet",
     "dataset_*.json",
     "paragraphs*.json",
     "*token*.txt *.token",
     "captions*.json captions*.jsonl captions*.csv captions*.tsv captions*.txt results.csv",
 )
-_ANY_NAME = "*.csv *.tsv *.jsonl *.json"
+_ANY_NAME = "*.csv *.tsv *.jsonl *.json *.parquet"
 _SPLIT_LIST = re.compile(r"(?i)flickr_8k\.(train|dev|test)images\.txt|(train|val|test)_split\.json")
 _STARTS_AS_JSON = re.compile(r'\s*(\{\s*["\'}]|\[\s*[\[{\]]|[\[{]\s*$)')
 
 
-def read_captions(source: Path, chosen: Columns | None = None) -> list[Example]:
+def read_captions(
+    source: Path, chosen: Columns | None = None, notices: Notices | None = None
+) -> list[Example]:
     """Read a caption file or a dataset folder."""
-    chosen = chosen or Columns()
-    images = gather(_folder_rows(source, chosen) if source.is_dir() else _file_rows(source, source, chosen))
+    chosen, notices = chosen or Columns(), notices or Notices()
+    rows = list(
+        _folder_rows(source, chosen, notices) if source.is_dir() else _file_rows(source, source, chosen)
+    )
+    notices.skip(
+        "caption(s) that the dataset flags as rejected or canned", [row.id for row in rows if row.flagged]
+    )
+    images = gather(rows)
     require(any(image.references for image in images), f"{source} holds no captions. Check the path.")
     return images
 
@@ -49,11 +64,12 @@ def read_rows(text: str, path: Path, chosen: Columns) -> Iterator[Row]:
     return read_json(text, path, chosen)
 
 
-def _folder_rows(source: Path, chosen: Columns) -> Iterator[Row]:
+def _folder_rows(source: Path, chosen: Columns, notices: Notices) -> Iterator[Row]:
     pairs, lone = find_sidecars(source)
     sidecars = {*pairs.values()} - {None}
     near = [path for pattern in ("[!.]*", "[!.]*/[!.]*") for path in sorted(source.glob(pattern))]
     near = [path for path in near if path not in pairs and path not in sidecars]
+    near += sorted(source.glob("[!.]*/[!.]*/*.parquet"))
     # The dataset may hold osct's own DATA and RUN folders.
     own = {path.parent for path in near if path.name in ("features.h5", "run.json")} - {source}
     near = [path for path in near if path.parent not in own]
@@ -67,14 +83,18 @@ def _folder_rows(source: Path, chosen: Columns) -> Iterator[Row]:
     files = next(filter(None, map(named, _USUAL_NAMES)), None)
     if not files and sidecars and (2 * len(sidecars) >= len(pairs) or not named(_ANY_NAME)):
         logger.info("Reading the text file beside each photo, with a caption on each line.")
-        return read_sidecars(source, pairs, lone)
-    files = files or named(_ANY_NAME)
+        return read_sidecars(source, pairs, lone, chosen.encoding, notices)
+    files = files or named("*.parquet") or named(_ANY_NAME)
     files = [path for path in files if path.parent == source] or files
     if not files:
         raise UserError(f"{source} has no caption file, and no text files beside photos. Name the file.")
+    if any(path.name.startswith("captions_") for path in files):
+        # COCO lists its test photos, which have no captions, in a file of another name.
+        files += named("image_info_test20??.json")[:1]
     splits = [_split_in_name(path, source) for path in files]
     require(
-        len(files) == 1 or (all(splits) and len({*splits}) == len(files)),
+        len({_without_shard(path) for path in files}) == len({*splits})
+        and (len({*splits}) == 1 or all(splits)),
         f"{source} has several caption files: {some_of([path.relative_to(source) for path in files])}. "
         "Name one, or keep just one for each split, as train.csv and test.csv.",
     )
@@ -88,21 +108,33 @@ def _folder_rows(source: Path, chosen: Columns) -> Iterator[Row]:
         )
     if unread:
         logger.warning("Not read: %s", some_of(unread))
-    return chain.from_iterable(_file_rows(path, source, chosen) for path in files)
+    rows = [row for path in files for row in _file_rows(path, source, chosen)]
+    return iter(with_distinct_ids(rows))
+
+
+def _without_shard(path: Path) -> Path:
+    """The same for train-00000-of-00002.parquet and train-00001-of-00002.parquet."""
+    return path.with_name(re.sub(r"\d+(-of-\d+(-\w+)?)?(?=\.parquet$)", "", path.name))
 
 
 def _split_in_name(path: Path, source: Path) -> str | None:
     """As in train.csv, captions_val2017.json and test/metadata.jsonl."""
     words = re.findall("[a-z]+", path.stem.lower())
-    if path.parent.parent == source:
+    if path.parent.parent == source or (is_parquet(path) and source.is_dir() and path.parent != source):
         words.append(path.parent.name.lower())
     splits = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
     return splits.pop() if len(splits) == 1 else None
 
 
 def _file_rows(path: Path, source: Path, chosen: Columns) -> Iterator[Row]:
-    rows = with_study_ids(list(read_rows(read_text(path), path, chosen)))
-    if path.parent.parent == source and path.parent.name.lower() in SPLIT_NAMES:
+    read = (
+        read_parquet(path, chosen)
+        if is_parquet(path)
+        else read_rows(read_text(path, chosen.encoding), path, chosen)
+    )
+    rows = with_study_ids(list(read))
+    has_photos_inside = any(is_inside_parquet(name) for row in rows[:1] for name in row.files)
+    if path.parent.parent == source and path.parent.name.lower() in SPLIT_NAMES and not has_photos_inside:
         # Hugging Face datasets keep a folder for each split, and may use the same file names in each.
         folder = path.parent.name
         for number, row in enumerate(rows):

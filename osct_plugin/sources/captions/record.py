@@ -13,13 +13,14 @@ from osct_plugin.sources.example import Example, Fields, split_named
 
 @dataclass(frozen=True)
 class Columns:
-    """The columns or JSON fields that the user has named."""
+    """What the user has said of a file: its columns or JSON fields, and its encoding."""
 
     image: str | None = None
     text: str | None = None
     split: str | None = None
     of_system: bool = False
     """Whether the file holds a system's texts, which may have the references beside them."""
+    encoding: str | None = None
 
 
 class Row(NamedTuple):
@@ -33,6 +34,8 @@ class Row(NamedTuple):
     fields: Mapping[str, Any] = {}
     study: str | None = None
     """A general id, such as a case's. It may number the rows, or it may join several images."""
+    flagged: bool = False
+    """Whether the dataset itself says not to use these captions."""
 
 
 def clean(text: str) -> str:
@@ -87,7 +90,7 @@ def gather(rows: Iterable[Row]) -> list[Example]:
             raise UserError(f"{row.place}: {key} is in {split} and in {example.split}. Keep it in one split.")
         example.split = example.split or split
         example.images += [file for file in dict.fromkeys(files) if file and file not in example.images]
-        captions = [checked(caption, row.place) for caption in row.captions]
+        captions = [checked(caption, row.place) for caption in row.captions if not row.flagged]
         if files and files[0] != example.images[0]:
             # A row for a further image repeats the text, and is no second opinion.
             captions = [caption for caption in captions if caption and caption not in example.references]

@@ -17,14 +17,15 @@ import regex
 
 from osct_plugin import limits
 from osct_plugin.errors import UserError
-from osct_plugin.sources.captions.columns import Layout, find_layout, no_layout, plain
+from osct_plugin.sources.captions.columns import Layout, find_layout, no_ids, no_layout, plain
 from osct_plugin.sources.captions.record import Columns, Row
 from osct_plugin.sources.image_names import is_photo
 
 logger = logging.getLogger(__name__)
 
 MOST_TITLE_LINES = 50
-_CAPTION_NUMBER = re.compile(r"#\d+\s*$")
+_CAPTION_NUMBER = regex.compile(r"(?:(?<=\.[A-Za-z]{3,4})#[^#\s.]*)?#\d+\s*$")
+"""As in name.jpg#0, and in name.jpg#enc#0, which has a tag for its language."""
 _CAPTION = regex.compile(r'(?:\.[A-Za-z]{3,4}|#\d+)"?[,;|]\K.*', regex.DOTALL)
 _STRING = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
 _LIST = re.compile(rf"\s*\[\s*(?:(?:{_STRING})[\s,]*)+\]\s*")
@@ -33,6 +34,7 @@ Cells = list[str]
 
 
 def read_table(text: str, path: Path, chosen: Columns) -> Iterator[Row]:
+    text = _with_tabs(text)
     start, delimiter, header, layout = _find_start(text, path, chosen)
     names = [*map(plain, header or [])]
     width = 1 + max(layout.id, *layout.texts, *(column for column, name in enumerate(names) if name))
@@ -64,6 +66,19 @@ def read_table(text: str, path: Path, chosen: Columns) -> Iterator[Row]:
         yield layout.row(values, place, {name.strip(): values[column] for name, column in others.items()})
 
 
+def _with_tabs(text: str) -> str:
+    """Some token files have a space after the photo's name, where Flickr's has a tab."""
+    lines = [
+        line.lstrip().partition(" ") for line in islice(io.StringIO(text), MOST_TITLE_LINES) if line.strip()
+    ]
+    names = [_CAPTION_NUMBER.sub("", name) for name, _, _ in lines]
+    if all(is_photo(name) and not re.search("[\t,;|]", name) for name in names) and not any(
+        rest.lstrip(" ").startswith(("\t", ",", ";", "|")) for _, _, rest in lines
+    ):
+        return re.sub(r"(?m)^ *(\S+) +", "\\1\t", text)
+    return text
+
+
 def _find_start(text: str, path: Path, chosen: Columns) -> tuple[int, str, Cells | None, Layout]:
     """How many lines come before the table, and its delimiter, header and layout."""
     lines = [line[: limits.CHARACTERS_IN_A_WORD] for line in islice(io.StringIO(text), MOST_TITLE_LINES)]
@@ -77,8 +92,10 @@ def _find_start(text: str, path: Path, chosen: Columns) -> tuple[int, str, Cells
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
         header, layout = cells, None
         leading = cells[:-1][:2]
-        photos = [n for n, cell in enumerate(leading) if is_photo(cell) or _CAPTION_NUMBER.search(cell)]
-        if not (photos and cells[photos[0] + 1].strip()):
+        photos = [n for n, cell in enumerate(leading) if _names_photo(cell)]
+        if len(cells) == 2 and not photos and is_photo(_CAPTION_NUMBER.sub("", cells[1])) and "\t" in line:
+            header, layout = [], Layout(1, [0], 1)
+        elif not (photos and cells[photos[0] + 1].strip()):
             layout = find_layout(cells, chosen, f"{path}, line {number + 1}")
         elif len(widest) > 1 and len(widest) >= len(cells) and sum(map(bool, widest)) > 1:
             break
@@ -89,7 +106,19 @@ def _find_start(text: str, path: Path, chosen: Columns) -> tuple[int, str, Cells
                 logger.info("%s: skipped %d line(s) above the table: %r", path, len(title), title[0][:60])
             return number, delimiter, header or None, layout
         widest = max(widest, cells, key=lambda found: (sum(map(bool, found)), len(found)))
-    raise no_layout(widest, chosen, str(path))
+    raise no_ids(path) if _is_prose(lines) else no_layout(widest, chosen, str(path))
+
+
+def _names_photo(cell: str) -> bool:
+    return is_photo(cell) or bool(_CAPTION_NUMBER.search(cell))
+
+
+def _is_prose(lines: list[str]) -> bool:
+    """A table's rows start with an id and a delimiter. Most lines of prose have several words before any."""
+    rows = [re.split(r"[\t,;|]", line) for line in lines if line.strip()]
+    sentences = [row for row in rows if len(row) == 1 or len(row[0].split()) > 1]
+    names_photos = any(map(is_photo, re.split(r"[\s,;|\"#]", "".join(lines))))
+    return 2 * len(sentences) > len(rows) and not names_photos
 
 
 def _rows(text: str, start: int, delimiter: str, width: int, path: Path) -> list[tuple[int, Cells]]:

@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from hashlib import sha256
-from itertools import chain
 from pathlib import Path
 
+import numpy as np
+
 from osct_plugin.errors import UserError, require
+from osct_plugin.files import note_input
 from osct_plugin.progress import tracked
 from osct_plugin.sources import image_names
 from osct_plugin.sources.example import Example
@@ -16,6 +17,7 @@ from osct_plugin.sources.features.arrays import index_array
 from osct_plugin.sources.features.bottom_up import index_tsv
 from osct_plugin.sources.features.entry import Entry, joined_entry
 from osct_plugin.sources.features.hdf5 import index_hdf5
+from osct_plugin.sources.pairing import pair_names
 from osct_plugin.sources.regions import FeatureSource
 
 _ARRAYS, _HDF5, _TSV = (".npy", ".npz"), (".h5", ".hdf5", ".hdf"), re.compile(r"(.*\.tsv)(\.\d+)?", re.I)
@@ -36,6 +38,8 @@ def index_features(paths: Sequence[Path], paths_lists: Sequence[Path] = ()) -> l
     )
     lists = dict(zip(hdf5, paths_lists, strict=False))
     entries: list[Entry] = []
+    for file in files:
+        note_input(file)
     for file, given in tracked(files.items(), "Finding features", len(files)):
         if file.suffix.lower() in _ARRAYS:
             name = file.relative_to(given if given.is_dir() else file.parent)
@@ -64,7 +68,8 @@ def _files_at(path: Path) -> list[Path]:
 def match_entries(examples: Sequence[Example], entries: Sequence[Entry]) -> list[Entry | None]:
     """Each example's features: those under its id, or else those of all its images, joined."""
     several = [example for example in examples if len(example.images) > 1]
-    found = _match([replace(one, images=[]) if len(one.images) > 1 else one for one in examples], entries)
+    # A general id among the fields may be shared by images that each have features of their own.
+    found = _match([Example(one.id, images=one.images * (len(one.images) == 1)) for one in examples], entries)
     if not several:
         return found
     names = [*dict.fromkeys(name for example in examples for name in example.image_names)]
@@ -77,31 +82,21 @@ def match_entries(examples: Sequence[Example], entries: Sequence[Entry]) -> list
 
 
 def _match(images: Sequence[Example], entries: Sequence[Entry]) -> list[Entry | None]:
-    """Each image's entry. One way of naming serves all, so that no image gets another's by chance."""
-    forms: list[Callable[[str], str]] = [image_names.portable, image_names.bare, image_names.stem]
-    forms += [image_names.coco_number]
-    if all(entry.unpadded for entry in entries):
-        forms += [lambda name: re.sub(r"^0+(?=\d+$)", "", image_names.stem(name))]
-    keys = [entry.key for entry in entries]
-    namings = [[image.id for image in images], [image.image_names[0] for image in images]]
-    if {image_names.bare(key) for key in keys if "/" in key} & {*map(image_names.bare, chain(*namings))}:
-        # Both sides have the same folders, so a name in another folder is another image.
-        forms = forms[:2]
-    ways = (([*map(form, names)], image_names.grouped(keys, form)) for form in forms for names in namings)
-    names, groups = max(ways, key=lambda way: len(way[1].keys() & way[0]))
-
-    owners: dict[str, str] = {}
-    for image, name in zip(images, names, strict=True):
-        if len(rows := groups.get(name, [])) > 1:
-            raise UserError(
-                f"The id {name} is repeated: in {entries[rows[0]].place} and {entries[rows[1]].place}. "
-                "Keep one set of features for each image."
-            )
-        if rows and owners.setdefault(name, image.id) != image.id:
-            raise UserError(
-                f"{entries[rows[0]].place} could be {owners[name]} or {image.id}. Rename one of them."
-            )
-    return [entries[groups[name][0]] if name in groups else None for name in names]
+    pairing = pair_names([entry.key for entry in entries], images, all(entry.unpadded for entry in entries))
+    found: list[Entry | None] = [None] * len(images)
+    for entry, positions in zip(entries, pairing, strict=True):
+        if len(positions) > 1:
+            first, second = (images[position].id for position in positions[:2])
+            raise UserError(f"{entry.place} could be {first} or {second}. Rename one of them.")
+        for position in positions:
+            earlier = found[position]
+            if earlier and not np.array_equal(earlier.read().features, entry.read().features):
+                raise UserError(
+                    f"The id {entry.key} is repeated: in {earlier.place} and {entry.place}. "
+                    "Keep one set of features for each image."
+                )
+            found[position] = earlier or entry
+    return found
 
 
 def imported_features(entries: Sequence[Entry], label: str | None) -> FeatureSource:
