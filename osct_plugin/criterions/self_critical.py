@@ -84,7 +84,10 @@ class SelfCritical(FairseqCriterion):
     def policy_gradient(
         self, target: Policy, behaviour: Policy | None, sample: dict[str, Any]
     ) -> tuple[Tensor, Tensor, Log]:
-        """The RL update. Gives the target's loss summed over tokens, the tracking loss, and sums to log."""
+        """The RL update, on a batch, which fairseq calls `sample`. Tokens are (images, samples, length).
+
+        Gives the target's loss summed over tokens, the behaviour policy's loss, and sums to log.
+        """
         cfg = self.cfg
 
         # Sample and reward, unless a CUDA graph was handed both. A greedy baseline's text comes last.
@@ -92,22 +95,25 @@ class SelfCritical(FairseqCriterion):
         scores, sums = (sample["scores"], {}) if "scores" in sample else self.score(texts, sample)
         tokens, rewards = texts[:, : cfg.samples], scores[:, : cfg.samples]
 
-        # Advantage, for the samples that are worth learning from
+        # Advantage. Only the extremes may be kept, and are then compared with each other alone.
         baseline = leave_one_out_baseline(rewards) if cfg.baseline == "leave_one_out" else scores[:, -1:]
         sums |= diagnostics.sample_sums(tokens, rewards, baseline)
         tokens, advantage = self.keep(tokens, rewards, baseline)
 
         # Rescore, in one teacher-forced pass for each policy
-        unmasked, mask = cfg.prior_gradient == "unmasked", tokens != PAD
-        rescored, prior_sums = rescore(tokens, target, behaviour, self.constraints.sampling, unmasked)
+        ignores_prior = cfg.prior_gradient == "unmasked"
+        rescored, prior_sums = rescore(tokens, target, behaviour, self.constraints.sampling, ignores_prior)
 
-        # Importance weights, and the two losses
+        # Importance weights, and the target's loss. `log_trained` is log π with its gradient.
+        not_padding = tokens != PAD
         log_ratio = rescored.log_target - rescored.log_behaviour
-        weight = self.weighting(log_ratio, mask)
+        weight = self.weighting(log_ratio, not_padding)
         loss = policy_gradient_loss(rescored.log_trained, log_ratio, advantage, weight, self.kl_weight)
-        tracking_loss = (rescored.imitation * mask).sum() / mask.sum()
 
-        sums |= diagnostics.policy_sums(rescored.entropy, rescored.kl, mask, weight)
+        # The behaviour policy tracks the target by imitating it. This has a gradient, but its value is 0.
+        tracking_loss = (rescored.imitation * not_padding).sum() / not_padding.sum()
+
+        sums |= diagnostics.policy_sums(rescored.entropy, rescored.kl, not_padding, weight)
         return loss, tracking_loss, sums | prior_sums
 
     def policy(self, model: Captioner, sample: dict[str, Any]) -> Policy:

@@ -87,6 +87,7 @@ class Reward:
         owners = [row for row in rows for _ in range(samples.tokens.size(1))]
         if term.function:
             return samples.as_grid(term.function(samples.texts, [self._examples[row] for row in owners]))
+        assert term.name == "rouge_l", f"The built-in reward {term.name} needs its own case here."
         references = {
             row: [*map(self._vocabulary.segmenter.words, self._examples[row].references)] for row in rows
         }
