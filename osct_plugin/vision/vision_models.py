@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -77,9 +78,17 @@ def _swap_timm_backbone(config: Any) -> dict[str, Any]:
     return {"key_mapping": names}
 
 
+def hub_commit(name: str) -> str | None:
+    """The commit that a model which has been loaded came from, or `None` if it is a folder."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = None if Path(name).is_dir() else try_to_load_from_cache(name, "config.json")
+    return Path(config).parent.name if isinstance(config, str) else None
+
+
 def revision_of(model: Any) -> str:
     """The hub's commit, or for a folder a digest of the weights."""
-    if commit := getattr(model.config, "_commit_hash", None):
+    if commit := hub_commit(model.config.name_or_path):
         return commit
     digest = sha256()
     for name, weights in sorted(model.named_parameters()):
