@@ -1,6 +1,10 @@
 import logging
+import os
 import shutil
 from types import SimpleNamespace
+
+# No test may download a model, or depend on one that this machine happens to have.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=f"{__file__}.no-cache")
 
 import pytest
 import torch

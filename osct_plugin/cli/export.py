@@ -6,12 +6,19 @@ from pathlib import Path
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="a checkpoint from fairseq-train")
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the file to write")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the file or folder to write")
+    about = "transformers is a merged folder that needs no osct, for a pretrained captioner"
+    parser.add_argument("--format", choices=["osct", "transformers"], default="osct", help=about)
 
 
 def run(args: Namespace) -> None:
     from osct_plugin.inference.export import export
+    from osct_plugin.inference.merged import export_merged
 
+    if args.format == "transformers":
+        export_merged(args.model, args.out)
+        print(f"Wrote {args.out}. Its README.md shows how to use it.")
+        return
     export(args.model, args.out)
     after, before = (path.stat().st_size / 1e6 for path in (args.out, args.model))
     if args.out.is_file():

@@ -25,11 +25,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("source", type=Path, metavar="SOURCE", help="a caption file, a dataset folder or a DATA folder")
     add("--out", type=Path, metavar="RUN", help="the folder to write (default: runs/ and SOURCE's name)")
-    about = "an architecture, such as convcap; _tiny, _small or _full after it fixes its size"
+    about = "an architecture such as convcap or convcap_small, or a pretrained captioner's name or folder"
     add("--model", metavar="NAME", help=about)
     add("--from", type=Path, dest="from_", metavar="CHECKPOINT", help="tune this model on the new data")
     about = "terms joined by commas, each NAME or NAME=WEIGHT: cider, bleu4, rouge_l or FILE.py:FUNCTION"
     add("--reward", metavar="SPEC", help=about)
+    add("--prompt", metavar="TEXT", help="what a pretrained captioner is asked")
     add("--minutes", type=above_zero, metavar="N", help="a budget for all that follows feature extraction")
     add("--effort", type=above_zero, default=1.0, metavar="X", help="plan X times the usual work")
     about = "paper is the exact RL of the off-policy paper, by Yan et al."
@@ -75,7 +76,7 @@ def _print_outcome(outcome: "Outcome") -> None:
     for gain in section.gains:
         print(wrapped(str(gain)))
 
-    warm_start, *_, rl = systems
+    warm_start, rl = "xe", [*systems][-1]
     for key in list(images)[:EXAMPLES]:
         print(f"\n{_printable(key)}")
         for name in (warm_start, rl):
@@ -92,7 +93,7 @@ def _print_outcome(outcome: "Outcome") -> None:
 
 def _score_table(outcome: "Outcome") -> str:
     stages = outcome.report.stages
-    functions = stages[0].history.run.get("functions", []) if stages[0].history else []
+    _, *functions = stages[-1].goals
     others = functions or [
         name for name in ("BLEU-4", "METEOR") if outcome.results["model"][name] is not None
     ]
@@ -101,10 +102,10 @@ def _score_table(outcome: "Outcome") -> str:
         scores = outcome.results[stage.name]
         interval = scores.get("intervals", {}).get("CIDEr")
         row = [f"{stage.name} (reconstructs)" if "autoencoder" in stage.arch else stage.name]
-        row.append(number(stage.metric, stage.best_validation) if stage.metric == stages[0].metric else "-")
+        row.append(number(stage.metric, stage.best_validation) if stage.metric == stages[-1].metric else "-")
         row += [number("CIDEr", scores["CIDEr"]), span("CIDEr", interval) if interval else "-"]
         rows.append(row + [number(name, scores[name]) for name in others])
-    validation = "valid CIDEr" if stages[0].metric == "cider" else "valid reward"
+    validation = "valid CIDEr" if stages[-1].metric == "cider" else "valid reward"
     scored = "test CIDEr" if outcome.report.sections[0].comparison.split == "test" else "with a beam"
     header = ["stage", validation, scored, "95% interval", *others]
     return str(

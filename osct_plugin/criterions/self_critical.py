@@ -15,11 +15,9 @@ from torch.nn import functional
 from osct_plugin.criterions.config import SelfCriticalConfig, rl_needs
 from osct_plugin.errors import require
 from osct_plugin.models.base import Captioner, Tensors
-from osct_plugin.models.packing import Packing
 from osct_plugin.rl import diagnostics
 from osct_plugin.rl.estimators import Weighting, extreme_samples, leave_one_out_baseline, policy_gradient_loss
-from osct_plugin.rl.log_probs import log_probabilities
-from osct_plugin.rl.policy import Policy, rescore
+from osct_plugin.rl.policy import Policy, cross_entropy, rescore
 from osct_plugin.rl.rollout import Sampler
 from osct_plugin.tasks.captioning import CaptioningTask
 from osct_plugin.tasks.training_run import RlNeeds
@@ -75,7 +73,7 @@ class SelfCritical(FairseqCriterion):
                 loss = alpha * total / sums["tokens"]
                 log |= sums
         if alpha < 1:
-            total, tokens = self.cross_entropy(model, target.context, sample["target"].unsqueeze(1))
+            total, tokens = cross_entropy(model.decoder, target.context, sample["target"].unsqueeze(1))
             loss = loss + (1 - alpha) * total / tokens
             log["nll"] = total.detach()
         # fairseq divides by the summed sample sizes, which leaves a mean over the batches of an update.
@@ -162,14 +160,6 @@ class SelfCritical(FairseqCriterion):
             # Centred again, or every text would be pushed up or down with the skew of the rewards.
             advantage = rewards - leave_one_out_baseline(rewards)
         return tokens.take_along_dim(kept.unsqueeze(2), dim=1), advantage
-
-    def cross_entropy(self, model: Captioner, context: Tensors, references: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss summed over the tokens of references (images, texts, length), and their number."""
-        mask = references != PAD
-        packing = Packing.of(mask)
-        logits = model.decoder.output(model.decoder.hidden_states(references, context, packing))
-        log_probs = log_probabilities(logits, packing.pack(references))
-        return -(log_probs * packing.pack(mask)).sum(), mask.sum()
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:

@@ -14,7 +14,7 @@ from osct_plugin.files import note_input
 from osct_plugin.sources.example import SPLITS, Example, Fields
 from osct_plugin.text.segmenters import stored_segmenter
 from osct_plugin.text.subwords import restore_vocabulary
-from osct_plugin.text.vocabulary import Vocabulary
+from osct_plugin.text.vocabulary import SPECIAL_SYMBOLS, Vocabulary
 
 if TYPE_CHECKING:
     from osct_plugin.data.features import FeatureFile
@@ -73,6 +73,12 @@ class DataFolder:
         if [*vocabulary.ids] != symbols:
             raise self._disagreement(f"{DICTIONARY} repeats a token, or is not that of {SUBWORDS}")
         return vocabulary
+
+    def tokens_in_use(self) -> list[int]:
+        """The ids of the special tokens, and of those that the training references have."""
+        with self.reading(DICTIONARY) as file:
+            counts = [int(line.rpartition(" ")[2]) for line in file.read_text("utf-8").split("\n")[:-1]]
+        return [index for index, count in enumerate([1] * len(SPECIAL_SYMBOLS) + counts) if count]
 
     def examples(self, split: str) -> list[Example]:
         """The split's examples, in the order that numbers the lines of `fairseq-generate`."""

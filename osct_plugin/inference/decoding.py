@@ -19,10 +19,12 @@ DEFAULT_BEAM = 5
 class Decoder(DecodingTask):
     """It runs on a GPU if there is one."""
 
-    def __init__(self, path: Path, prior: PriorConfig | None = None) -> None:
+    def __init__(self, path: Path, prior: PriorConfig | None = None, extractor: str | None = None) -> None:
+        """`extractor` is where the model's own has moved to."""
         checkpoint, prior = open_alone(path), prior or PriorConfig()
         state = self.task_state = checkpoint["task_state"]
-        super().__init__(prior, vocabulary_of(state), state["feature_width"], state["max_length"])
+        moved = state["extractor"] | {"name": extractor or state["extractor"]["name"]}
+        super().__init__(prior, vocabulary_of(state), state | {"extractor": moved})
         self.constraints = Constraints(prior, self.vocabulary, _no_training_texts, state.get("prior"))
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.model = self.restore_model(checkpoint).to(self._device).eval()

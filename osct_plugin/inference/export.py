@@ -52,5 +52,5 @@ def _without_folders(value: Any) -> Any:
     if isinstance(value, Namespace):
         return Namespace(**_without_folders(vars(value)))
     if isinstance(value, dict):
-        return {key: _without_folders(part) for key, part in value.items()}
+        return {key: part if key == "prompt" else _without_folders(part) for key, part in value.items()}
     return PurePath(value).name if isinstance(value, str) and "/" in value else value

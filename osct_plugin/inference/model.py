@@ -41,7 +41,7 @@ class CaptionModel:
             name: os.fspath(value) if isinstance(value, os.PathLike) else value
             for name, value in prior.items()
         }
-        self._decoder = Decoder(Path(path), PriorConfig(**prior))
+        self._decoder = Decoder(Path(path), PriorConfig(**prior), extractor)
         self._reader = FeatureReader(path, self._decoder.task_state, extractor)
         require(
             not self._decoder.model.reads_reference,

@@ -10,22 +10,28 @@ from osct_plugin.files import write_text
 from osct_plugin.inference.decoding import DEFAULT_BEAM, Decoder
 from osct_plugin.tasks.dataset import CaptionDataset
 
-BATCH_SIZE = 100
+BATCH_SIZE, PRETRAINED_BATCH_SIZE = 100, 16
 
 
 def footer(split: str) -> str:
     return f"Generate {split} with beam={DEFAULT_BEAM}: as osct caption decodes\n"
 
 
-def write_split_texts(checkpoint: Path, data: DataFolder, split: str, out: Path) -> None:
-    """Decode as `osct caption` does by default, from the stored features."""
+def write_split_texts(
+    checkpoint: Path, data: DataFolder, split: str, out: Path, untuned: bool = False
+) -> None:
+    """Decode as `osct caption` does by default, from the stored features. `untuned` leaves out an adapter."""
     decoder, images = Decoder(checkpoint), data.examples(split)
+    if untuned:
+        decoder.model.decoder.forget_adapter()
     with data.reading(FEATURES) as path:
         features = FeatureFile(path)
     data.check_features(features, images)
     dataset = CaptionDataset(split, images, features, decoder.vocabulary, decoder.max_length)
     lines = []
-    for rows in torch.arange(len(images)).split(BATCH_SIZE):
+    for rows in torch.arange(len(images)).split(
+        PRETRAINED_BATCH_SIZE if decoder.model.decoder.is_frozen else BATCH_SIZE
+    ):
         batch = dataset.collater([dataset[row] for row in rows.tolist()])
         for row, (best, *_) in zip(rows.tolist(), decoder.search(batch["net_input"]), strict=True):
             # As in fairseq's own output, the reference shows later which data the texts were for.

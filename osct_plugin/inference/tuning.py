@@ -17,9 +17,11 @@ _ROW_FOR_EACH_TOKEN = ("embed.weight", "output.weight", "output.bias")
 def write_start(source: Path, data: DataFolder, out: Path) -> None:
     checkpoint = checkpoints.open_alone(source)
     old_state = checkpoint["task_state"]
-    state = checkpoints.describe_data(data.manifest, data.vocabulary)
+    state = checkpoints.describe_data(data)
     checkpoints.check_same_features(old_state, state, f"--from {source}")
-    origins = _origins(checkpoints.vocabulary_of(old_state), data.vocabulary)
+    # An adapter has no row for any token.
+    is_adapter = checkpoint["cfg"]["model"]["_name"] == "pretrained"
+    origins = [] if is_adapter else _origins(checkpoints.vocabulary_of(old_state), data.vocabulary)
     weights = {
         name: _rows(part, origins) if name.endswith(_ROW_FOR_EACH_TOKEN) else part
         for name, part in checkpoint["model"].items()

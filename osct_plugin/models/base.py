@@ -11,7 +11,7 @@ from fairseq.data import Dictionary
 from torch import Tensor, nn
 from torch.nn import functional
 
-from osct_plugin.models.layers import Linear, mean_of_present, region_projection
+from osct_plugin.models.layers import mean_of_present, region_projection
 from osct_plugin.models.packing import Packing
 from osct_plugin.priors.base import BANNED_LOGIT
 from osct_plugin.text.vocabulary import UNWRITTEN
@@ -62,8 +62,10 @@ class CaptionDecoder(models.FairseqIncrementalDecoder):
     """
 
     banned: Tensor
+    is_frozen = False
+    """Whether all but an adapter is fixed, the output layer too, in a precision that was chosen for it."""
 
-    def __init__(self, dictionary: Dictionary, max_length: int, output: Linear) -> None:
+    def __init__(self, dictionary: Dictionary, max_length: int, output: Any) -> None:
         super().__init__(dictionary)
         self.max_length = max_length
         self.output = output
@@ -91,8 +93,10 @@ class CaptionDecoder(models.FairseqIncrementalDecoder):
 
     def policy_logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         """Logits over what may be written: every token but start, padding and unknown."""
-        bias = self.banned if self.output.bias is None else self.output.bias / temperature + self.banned
-        return self.output(hidden / temperature, bias)
+        return self.output(hidden / temperature, self.policy_bias(temperature))
+
+    def policy_bias(self, temperature: float) -> Tensor:
+        return self.banned if self.output.bias is None else self.output.bias / temperature + self.banned
 
     def hidden_states(self, words: Tensor, context: Tensors, packing: Packing) -> Tensor:
         """The teacher-forced vectors (tokens, width) that predict words (images, samples, length)."""

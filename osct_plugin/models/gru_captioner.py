@@ -10,12 +10,20 @@ from osct_plugin.models.base import CaptionDecoder, Captioner, PoolingEncoder, T
 from osct_plugin.models.layers import attend_to_regions, linear, word_embedding
 from osct_plugin.models.packing import Packing
 from osct_plugin.models.recurrent import RECURRENT_SIZES, RecurrentConfig
+from osct_plugin.models.tokens_in_use import OutputInUse, RowsInUse
 
 
 class GruDecoder(CaptionDecoder):
-    def __init__(self, cfg: RecurrentConfig, dictionary: Dictionary, max_length: int) -> None:
-        super().__init__(dictionary, max_length, linear(cfg.width, len(dictionary)))
-        self.embed = word_embedding(len(dictionary), cfg.width)
+    def __init__(
+        self, cfg: RecurrentConfig, dictionary: Dictionary, max_length: int, tokens_in_use: list[int] | None
+    ) -> None:
+        if tokens_in_use:
+            sizes = torch.tensor(tokens_in_use), len(dictionary), cfg.width
+            super().__init__(dictionary, max_length, OutputInUse(*sizes))
+            self.embed: nn.Module = RowsInUse(*sizes)
+        else:
+            super().__init__(dictionary, max_length, linear(cfg.width, len(dictionary)))
+            self.embed = word_embedding(len(dictionary), cfg.width)
         self.gru = nn.GRU(2 * cfg.width, cfg.width, batch_first=True)
         self.key = linear(cfg.width, cfg.width)
         self.combine = linear(2 * cfg.width, cfg.width)
@@ -56,7 +64,7 @@ class GruCaptioner(Captioner):
     @classmethod
     def build_model(cls, cfg: RecurrentConfig, task: Any) -> "GruCaptioner":
         encoder = PoolingEncoder(task.feature_width, cfg.width, cfg.dropout)
-        return cls(encoder, GruDecoder(cfg, task.target_dictionary, task.max_length))
+        return cls(encoder, GruDecoder(cfg, task.target_dictionary, task.max_length, task.tokens_in_use))
 
 
 register_sizes("gru_captioner", GruCaptioner, **RECURRENT_SIZES)

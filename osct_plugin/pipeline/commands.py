@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from osct_plugin.pipeline.plan import Plan, Stage, Wishes
+from osct_plugin.pipeline.plan import PRETRAINED, Plan, Stage, Wishes
 from osct_plugin.rewards.spec import CIDER_ALONE, SUM, parse_reward
 
 BEST = "checkpoint_best.pt"
@@ -46,7 +46,12 @@ def stage_command(
     return [
         *command,
         *("--best-checkpoint-metric", SUM if has_sum else "cider", "--maximize-best-checkpoint-metric"),
-        *("--batch-size-valid", "100", "--num-workers", "2" if gpus else "0"),
+        *(
+            "--batch-size-valid",
+            "25" if stage.arch == PRETRAINED else "100",
+            "--num-workers",
+            "2" if gpus else "0",
+        ),
         *(
             "--save-dir",
             _argument(run / stage.name),

@@ -10,7 +10,7 @@ from osct_plugin.data.folder import DataFolder
 from osct_plugin.files import write_text
 from osct_plugin.metrics.names import METRICS, QUICK_METRICS
 from osct_plugin.pipeline.commands import BEST
-from osct_plugin.pipeline.plan import Plan
+from osct_plugin.pipeline.plan import PRETRAINED, Plan
 from osct_plugin.pipeline.run_folder import MODEL, REPORT, RESULTS, RunFolder
 from osct_plugin.progress import Progress
 from osct_plugin.web import GALLERY
@@ -38,19 +38,21 @@ def conclude(run: RunFolder, plan: Plan, functions: Sequence[str], seed: int) ->
         data = DataFolder(run.data)
         # A test split without references, such as COCO's, gets its texts, but only validation can be scored.
         scored_split = "test" if data.manifest.counts["test"].get("references") else "valid"
-        for number, folder in enumerate(folders, start=1):
+        checkpoints = {folder: folder / BEST for folder in folders}
+        if plan.stages[0].arch == PRETRAINED:
+            # The untuned model is any stage's, without its adapter.
+            checkpoints = {run.path / PRETRAINED: folders[0] / BEST} | checkpoints
+        for number, (folder, checkpoint) in enumerate(checkpoints.items(), start=1):
             for split in {"test", scored_split}:
                 texts = folder / f"generate-{split}.txt"
-                if not _is_current(texts, folder / BEST, footer(split)):
-                    write_split_texts(folder / BEST, data, split, texts)
-            progress.update(number / (len(folders) + 1))
+                if not _is_current(texts, checkpoint, footer(split)):
+                    write_split_texts(checkpoint, data, split, texts, untuned=folder not in folders)
+            progress.update(number / (len(checkpoints) + 1))
 
-        stages = find_stages(folders)
+        stages = find_stages([*checkpoints])
         # The behaviour policy only draws samples. Of equal scores, the warm start's wins.
-        targets = [
-            found for found, stage in zip(stages, plan.stages, strict=True) if stage.role != "behaviour"
-        ]
-        best = max(targets, key=lambda stage: stage.rank)
+        targets = [stage.name for stage in plan.stages if stage.role != "behaviour"]
+        best = max((stage for stage in stages if stage.name in targets), key=lambda stage: stage.rank)
         export(best.folder / BEST, run.path / MODEL)
 
         report = build_report(stages, scored_split, run.data, [*METRICS, *functions], seed)

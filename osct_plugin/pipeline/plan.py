@@ -11,6 +11,8 @@ from osct_plugin.options import flag_of
 from osct_plugin.pipeline import recipes
 
 TARGETS = ("meshed_transformer", "convcap", "show_attend_tell", "show_tell", "gru_captioner")
+PRETRAINED = "pretrained"
+"""The architecture of every pretrained captioner."""
 FEWEST_UPDATES = 10
 TRAINING_SHARE = 0.9
 """Of a budget. The rest is for the test and the report."""
@@ -47,6 +49,7 @@ class Wishes:
     seed: int = 1
     reward: str | None = None
     from_: Path | None = None
+    prompt: str | None = None
 
 
 @dataclass(frozen=True)
@@ -99,12 +102,83 @@ def choose_extractor(photos: int, machine: Machine) -> tuple[str, int | None]:
     return recipe["extractor"], None
 
 
+def is_architecture(model: str) -> bool:
+    """Whether --model names one of osct's own, rightly or not, and no pretrained captioner."""
+    return "/" not in model and not (Path(model) / "config.json").exists()
+
+
+def captioner_for(photos: int) -> str | None:
+    """The pretrained captioner to tune, if the photos are too few to learn from scratch."""
+    recipe = recipes.load("pretrained")
+    return recipe["model"] if photos < recipe["below_photos"] else None
+
+
+def make_pretrained_plan(
+    data: DataSize, machine: Machine, wishes: Wishes, name: str, size_flags: Sequence[str] = ()
+) -> Plan:
+    require(
+        wishes.recipe == "default",
+        "--recipe paper is for a model from scratch. Give --model meshed_transformer.",
+    )
+    recipe, kind = recipes.load("pretrained"), kind_of_text(data.max_length)
+    ranks = max(1, machine.gpus)
+    batch_size = ranks * math.ceil(recipe["batch_size"] / ranks)
+    prompt = (
+        ["--prompt", wishes.prompt]
+        if wishes.prompt
+        else []
+        if size_flags
+        else ["--prompt", recipe["prompts"][kind]]
+    )
+    shared = [*size_flags, *prompt, *(["--reward", wishes.reward] if wishes.reward else []), *_OPTIMISER]
+    stages = []
+    for stage_name, role in ("xe", "warm_start"), ("scst", "rl"):
+        usual, updates_an_epoch = recipe[role], math.ceil(data.photos / batch_size)
+        epochs = usual["epochs"] * min(2, (recipe["photos"] / data.photos) ** recipe["epochs_fall_by"])
+        updates = max(FEWEST_UPDATES, round(epochs * updates_an_epoch))
+        seconds = batch_size * usual["seconds_a_photo"] * (data.mean_length + 15) / 27 / _cores(machine)
+        flags = [*usual["flags"], *shared]
+        stages.append(
+            Stage(
+                stage_name,
+                role,
+                PRETRAINED,
+                updates,
+                updates_an_epoch,
+                batch_size,
+                float(usual["rate"]),
+                updates * seconds / 60,
+                flags,
+            )
+        )
+    stages = _share_out(stages, wishes.effort * _minutes(stages))
+    why = (
+        ""
+        if wishes.model or wishes.from_
+        else f", since {data.photos:,} photos are too few to learn from scratch"
+    )
+    reasons = [f"Model: the pretrained {name}, with an adapter{why}."]
+    if wishes.minutes is None:
+        return Plan(name, _minutes(stages), stages, reasons)
+    return Plan(name, wishes.minutes, _fit_to_budget(stages, wishes.minutes), reasons)
+
+
+def extraction_minutes(photos: int, machine: Machine) -> float:
+    """A rough figure for a pretrained captioner, whose vision tower takes longer than its tuning."""
+    return photos * recipes.load("pretrained")["seconds_to_extract"] / _cores(machine) / 60
+
+
+def _cores(machine: Machine) -> float:
+    return machine.gpus * recipes.load("default")["cores_in_a_gpu"] or machine.cores
+
+
 def kind_of_text(max_length: int) -> str:
     return "paragraphs" if max_length > recipes.load("default")["longest_caption"] else "captions"
 
 
 def make_plan(data: DataSize, machine: Machine, wishes: Wishes, size_flags: Sequence[str] = ()) -> Plan:
     """`size_flags` are those of a model that is being tuned, whose architecture is `wishes.model`."""
+    require(wishes.prompt is None, "--prompt is for a pretrained captioner. Name one with --model.")
     planner = _Planner(data, machine, wishes)
     family, size, reason = planner.choose_model()
     warm_start = planner.stage("xe", "warm_start", family, size)
@@ -159,7 +233,7 @@ class _Planner:
         require(
             name in TARGETS,
             f"--model {name} is unknown. Choose among {', '.join(TARGETS)}, "
-            "with or without _tiny, _small or _full after it.",
+            "with or without _tiny, _small or _full after it, or name a pretrained captioner as ORG/NAME.",
         )
         needed = self.recipe["references_for_full_size"]
         if not self.machine.gpus:

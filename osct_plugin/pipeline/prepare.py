@@ -72,6 +72,8 @@ def prepare(source: Path, out: Path, options: PrepareOptions) -> Prepared:
     note_input(source)
     check_outputs(*(out / name for name in DATA_FILES), is_own=lambda file: True)
     read = Source(source, options)
+    if captioner := read.captioner(options):
+        return read.write(out, read.pretrained_vocabulary(captioner), options)
     kind = options.vocabulary or "words"
     if kind in VOCABULARIES:
         return read.write(out, read.learn_vocabulary(kind, options.min_count or MIN_COUNT), options)
@@ -136,10 +138,26 @@ class Source:
         from osct_plugin.data.writing import learn_words
 
         if kind == "subwords":
-            keep = pieces_of(extending) if extending else []
+            keep = pieces_of(extending) if extending and not extending.is_pretrained else []
             return learn_subwords(self._training_texts(), min_count, self.segmenter, keep)
         words = extending.ids if extending and not extending.subwords else []
         return learn_words(self._training_texts(), min_count, self.segmenter, words)
+
+    def captioner(self, options: PrepareOptions) -> str | None:
+        """The pretrained captioner that makes these features, unless another vocabulary was asked for."""
+        from osct_plugin.vision.captioners import is_captioner
+
+        if options.vocabulary:
+            return None
+        if self._imported:
+            return self._imported.identity["name"] if self._imported.identity.get("captioner") else None
+        name = options.extractor
+        return name if name and name != "patches" and is_captioner(name) else None
+
+    def pretrained_vocabulary(self, name: str) -> Vocabulary:
+        from osct_plugin.vision.captioners import answer_tokenizer
+
+        return SubwordVocabulary(answer_tokenizer(name), self.segmenter)
 
     def reuse_vocabulary(self, earlier: EarlierModel) -> Vocabulary:
         """The model's very tokens. Subwords can spell any language, so the new text chooses the segmenter."""

@@ -1,5 +1,7 @@
 """`osct train`: prepare, warm start, behaviour policy, RL, test, export and report."""
 
+import math
+import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -13,13 +15,24 @@ from osct_plugin.errors import UserError, require
 from osct_plugin.pipeline.commands import START, stage_command
 from osct_plugin.pipeline.earlier_model import EarlierModel
 from osct_plugin.pipeline.outcome import Outcome, conclude
-from osct_plugin.pipeline.plan import TARGETS, TRAINING_SHARE, Machine, Plan, Stage, Wishes, make_plan
+from osct_plugin.pipeline.plan import (
+    TARGETS,
+    TRAINING_SHARE,
+    Machine,
+    Plan,
+    Stage,
+    Wishes,
+    extraction_minutes,
+    make_plan,
+    make_pretrained_plan,
+)
 from osct_plugin.pipeline.prepare import PrepareOptions
 from osct_plugin.pipeline.process import run_stage
 from osct_plugin.pipeline.run_folder import Record, RunFolder
 from osct_plugin.pipeline.training_data import TrainingData, given_flags
 from osct_plugin.progress import say, wrapped
 from osct_plugin.rewards.spec import parse_reward
+from osct_plugin.vision.captioners import download_megabytes
 from osct_plugin.web.findings import too_few_photos
 
 TITLES = {"warm_start": "Warm start", "behaviour": "Behaviour policy", "rl": "RL"}
@@ -34,6 +47,10 @@ class Training:
         self._settings = given_flags(wishes) | given_flags(options)
         self._run = RunFolder(out or _default_run(source, wishes.recipe))
         self._machine = Machine(torch.get_num_threads(), torch.cuda.device_count())
+        require(
+            not re.search(r"\\|\$\{", wishes.prompt or ""),
+            "fairseq cannot pass a --prompt with \\ or ${ in it. Reword it.",
+        )
         self._terms = parse_reward(wishes.reward)
         self._earlier = EarlierModel.open(wishes.from_) if wishes.from_ else None
         self._data = TrainingData(source, options, self._run.data, self._earlier)
@@ -93,19 +110,25 @@ class Training:
                 f"{self._run.path} has a warm start of {finished}. Leave out --model, or give another --out.",
             )
             wishes = replace(wishes, model=finished)
-        if self._earlier:
-            wishes = replace(wishes, model=_model_to_tune(self._earlier, wishes.model))
-        size = self._data.size()
-        plan = make_plan(size, self._machine, wishes, self._earlier.size_flags if self._earlier else ())
+        captioner = self._data.settle_captioner(wishes.model, may_choose=wishes.recipe == "default")
+        size, size_flags = self._data.size(), self._earlier.size_flags if self._earlier else ()
+        if captioner:
+            plan = make_pretrained_plan(size, self._machine, wishes, captioner, size_flags)
+        else:
+            if self._earlier:
+                wishes = replace(wishes, model=_model_to_tune(self._earlier, wishes.model))
+            plan = make_plan(size, self._machine, wishes, size_flags)
         preparation = self._data.choose_preparation(self._machine)
         features = f" Features: {preparation['extractor']}." if "extractor" in preparation else ""
+        if captioner and preparation:
+            features = _cost_of_features(captioner, self._data.photos, self._machine)
         reasons = [
             f"Data: {size.photos:,} training photos, with {size.references:,} references of "
             f"{size.mean_length:.0f} tokens on average. Machine: {self._machine}.",
             *plan.reasons,
             self._data.describe_vocabulary() + features,
         ]
-        if warning := too_few_photos(size.photos, plan.model, tuned=bool(self._earlier)):
+        if warning := too_few_photos(size.photos, plan.model, tuned=bool(self._earlier or captioner)):
             reasons.append(f"Warning: {warning.problem}")
         return Record(digest, self._settings, preparation, replace(plan, reasons=reasons))
 
@@ -136,6 +159,13 @@ class Training:
 def _default_run(source: Path, recipe: str) -> Path:
     name = source.resolve().name if source.is_dir() else source.stem
     return Path("runs", name if recipe == "default" else f"{name}-{recipe}")
+
+
+def _cost_of_features(captioner: str, photos: int, machine: Machine) -> str:
+    megabytes = download_megabytes(captioner)
+    download = f" The model is a download of {megabytes:,} MB." if megabytes else ""
+    minutes = math.ceil(extraction_minutes(photos, machine))
+    return f"{download} Reading the photos takes very roughly {minutes} min, once."
 
 
 def _model_to_tune(earlier: EarlierModel, asked: str | None) -> str:

@@ -24,6 +24,7 @@ from osct_plugin.progress import say, wrapped
 from osct_plugin.sources.captions.parquet import is_inside_parquet
 from osct_plugin.sources.example import Example
 from osct_plugin.text.vocabulary import Vocabulary
+from osct_plugin.vision import captioners
 
 
 class TrainingData:
@@ -54,6 +55,10 @@ class TrainingData:
         """The DATA folder that the stages read."""
         return self._destination if self._source else self._path
 
+    @property
+    def photos(self) -> int:
+        return sum(len(image.image_names) for image in self._images)
+
     def digest(self) -> str:
         """Tells these texts, splits and photos from others, wherever their files have been moved."""
         content: list[Any] = [(image.id, image.split, image.references) for image in self._images]
@@ -66,6 +71,46 @@ class TrainingData:
         else:
             content.append(repr(DataFolder(self._path).manifest))
         return sha256(json.dumps(content).encode()).hexdigest()
+
+    def settle_captioner(self, model: str | None, may_choose: bool) -> str | None:
+        """The pretrained captioner to tune, if any. `may_choose` lets the data's size decide."""
+        options, ready = self._options, self._ready()
+        named = model if model and not plan.is_architecture(model) else None
+        if self._earlier:
+            named = (
+                self._earlier.extractor["name"]
+                if self._earlier.settings["_name"] == plan.PRETRAINED
+                else None
+            )
+        if named:
+            captioners.load_config(named)
+        if ready or options.features or not self._source:
+            if ready:
+                made_by = ready.manifest.extractor["name"] if ready.vocabulary.is_pretrained else None
+            else:
+                made_by = self._source and self._source.captioner(options)
+            require(
+                named in (None, made_by),
+                f"--model {named} needs its own features. Name the captions and photos as SOURCE.",
+            )
+            return None if model and not named else made_by
+        is_open = may_choose and not (model or self._earlier or options.extractor or options.vocabulary)
+        is_open = is_open and not (options.image_size or options.grid or options.pooling or options.regions)
+        if is_open:
+            named = plan.captioner_for(sum(image.split == "train" for image in self._images))
+        if named:
+            require(
+                options.extractor in (None, named) and not options.vocabulary,
+                f"{named} brings its own extractor and vocabulary. Leave out --extractor and --vocabulary.",
+            )
+            self._options = replace(
+                options, extractor=named, extractor_precision=options.extractor_precision or "auto"
+            )
+        return None if model and not named else self._source.captioner(self._options) or named
+
+    def _ready(self) -> DataFolder | None:
+        path = next((path for path in (self._path, self._destination) if is_data_folder(path)), None)
+        return DataFolder(path) if path else None
 
     def size(self) -> plan.DataSize:
         if self._source:
@@ -83,6 +128,11 @@ class TrainingData:
         if not self._source or is_data_folder(self._destination):
             return {}
         chosen: dict[str, Any] = {}
+        if options.extractor and self._source.captioner(options):
+            return {
+                "extractor": options.extractor,
+                "extractor_precision": options.extractor_precision or "auto",
+            }
         if self._earlier or options.vocabulary not in (None, *VOCABULARIES):
             earlier = self._earlier or open_vocabulary_model(str(options.vocabulary))
             settled = asdict(with_extractor_of(earlier, options))
@@ -94,18 +144,20 @@ class TrainingData:
         return chosen
 
     def describe_vocabulary(self) -> str:
-        ready = self._destination if is_data_folder(self._destination) else self._path
+        ready = self._ready()
         vocabulary = (
             self._vocabulary(self._source)
-            if self._source and not is_data_folder(ready)
-            else DataFolder(ready).vocabulary
+            if self._source and not ready
+            else DataFolder(self.folder).vocabulary
         )
         return f"Vocabulary: {len(vocabulary.ids):,} {'subwords' if vocabulary.subwords else 'words'}."
 
     def _vocabulary(self, source: Source) -> Vocabulary:
         if self._learned is None:
             kind = self._options.vocabulary or "subwords"
-            if kind in VOCABULARIES:
+            if captioner := source.captioner(self._options):
+                self._learned = source.pretrained_vocabulary(captioner)
+            elif kind in VOCABULARIES:
                 references = sum(len(image.references) for image in self._images if image.split == "train")
                 min_count = self._options.min_count or plan.rarest_token(references, kind)
                 self._learned = source.learn_vocabulary(
@@ -132,8 +184,8 @@ class TrainingData:
 
     def put_in_place(self, preparation: dict[str, Any]) -> None:
         if self._source and not is_data_folder(self._destination):
-            options = replace(self._options, **preparation)
-            self._source.write(self._destination, self._vocabulary(self._source), options)
+            self._options = replace(self._options, **preparation)
+            self._source.write(self._destination, self._vocabulary(self._source), self._options)
         elif not self._source and self._destination.resolve() != self._path.resolve():
             if self._destination.is_symlink():
                 self._destination.unlink()

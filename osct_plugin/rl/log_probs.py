@@ -26,18 +26,69 @@ class Compared(NamedTuple):
     """Stands in for `-(π.detach() * log b).sum(1)`: it has that gradient, and its own value is left at 0."""
 
 
-def log_probabilities(logits: Tensor, tokens: Tensor) -> Tensor:
-    """Equals `logits.float().log_softmax(1).gather(1, tokens)`, for logits (tokens, vocabulary)."""
-    log_probs = []
-    for chunk, wanted in _chunks(logits.detach(), tokens.unsqueeze(1)):
-        log_probs.append(_keep_gradient(chunk, *_distribution(chunk), wanted))
-    return _Precomputed.apply(logits, torch.cat(log_probs), -1.0)
+class Logits:
+    """Logits (tokens, vocabulary) that are read, and given their gradient, a chunk at a time."""
+
+    def __init__(self, whole: Tensor) -> None:
+        self._source, self._gradient = whole, whole.detach()
+        self.rows_in_a_chunk = max(1, (CPU_CHUNK if whole.is_cpu else GPU_CHUNK) // whole.size(1))
+
+    def chunks(self) -> list[slice]:
+        rows = self.rows_in_a_chunk
+        return [slice(start, start + rows) for start in range(0, len(self._source), rows)]
+
+    def read(self, rows: slice) -> Tensor:
+        return self._gradient[rows]
+
+    def write_gradient(self, rows: slice, gradient: Tensor) -> None:
+        self._gradient[rows] = gradient
+
+    def attach(self, values: Tensor, sign: float) -> Tensor:
+        """Give `values` (tokens,) the gradients that were written, times `sign`."""
+        return (
+            _Precomputed.apply(self._source, self._gradient, values, sign)
+            if self._source.requires_grad
+            else values
+        )
+
+
+class FrozenHeadLogits(Logits):
+    """Equals `Logits(head(hidden, bias))`. No weight needs their gradient, so they never exist whole."""
+
+    def __init__(self, hidden: Tensor, head: Any, bias: Tensor) -> None:
+        self._source, self._gradient = hidden, torch.empty_like(hidden)
+        self._head, self._bias = head, bias
+        # With fewer rows, reading the head's weights would take longer than multiplying by them.
+        self.rows_in_a_chunk = max(64, (CPU_CHUNK if hidden.is_cpu else GPU_CHUNK) // len(bias))
+
+    def read(self, rows: slice) -> Tensor:
+        return self._head(self._source.detach()[rows], self._bias)
+
+    def write_gradient(self, rows: slice, gradient: Tensor) -> None:
+        if self._source.requires_grad:
+            self._gradient[rows] = gradient.to(self._head.weight.dtype) @ self._head.weight
+
+
+def logits_of(decoder: Any, hidden: Tensor, bias: Tensor | None = None) -> Logits:
+    """`decoder.output(hidden, bias)`."""
+    if decoder.is_frozen:
+        return FrozenHeadLogits(hidden, decoder.output, decoder.output.bias if bias is None else bias)
+    return Logits(decoder.output(hidden, bias))
+
+
+def log_probabilities(logits: Logits, tokens: Tensor) -> Tensor:
+    """Equals `logits.float().log_softmax(1).gather(1, tokens)`."""
+    found = [
+        _keep_gradient(logits, rows, *_distribution(logits.read(rows)), tokens[rows, None])
+        for rows in logits.chunks()
+    ]
+    return logits.attach(torch.cat(found), -1.0)
 
 
 def compare_policies(
-    target: Tensor, behaviour: Tensor | None, tokens: Tensor, prior: Tensor | None, unmasked: bool
+    target: Logits, behaviour: Logits | None, tokens: Tensor, prior: Tensor | None, unmasked: bool
 ) -> Compared:
-    """Compare two policies' logits (tokens, vocabulary) at the sampled tokens, in float32.
+    """Compare two policies' logits at the sampled tokens, in float32.
 
     Args:
         behaviour: `None` if the target drew the samples.
@@ -45,35 +96,26 @@ def compare_policies(
         unmasked: leave the prior out of `log_trained`.
     """
     found = []
-    chunks = _chunks(
-        target.detach(), None if behaviour is None else behaviour.detach(), tokens.unsqueeze(1), prior
-    )
-    for target_logits, behaviour_logits, drawn, bias in chunks:
+    for rows in target.chunks():
+        target_logits, drawn, bias = (
+            target.read(rows),
+            tokens[rows, None],
+            None if prior is None else prior[rows],
+        )
         pi, log_pi = _distribution(target_logits, bias)
         entropy = -(pi * log_pi).sum(dim=1)
         at_target = at_behaviour = log_pi.gather(1, drawn).squeeze(1)
         kl = torch.zeros_like(entropy)
-        if behaviour_logits is not None:
-            b, log_b = _distribution(behaviour_logits, bias)
+        if behaviour is not None:
+            b, log_b = _distribution(behaviour.read(rows), bias)
             at_behaviour = log_b.gather(1, drawn).squeeze(1)
             kl = log_b.sub_(log_pi).mul_(b).sum(dim=1)
-            behaviour_logits.copy_(b.sub_(pi))
+            behaviour.write_gradient(rows, b.sub_(pi))
         trained = _distribution(target_logits) if unmasked and bias is not None else (pi, log_pi)
-        found.append((_keep_gradient(target_logits, *trained, drawn), at_target, at_behaviour, entropy, kl))
+        found.append((_keep_gradient(target, rows, *trained, drawn), at_target, at_behaviour, entropy, kl))
     log_trained, log_target, log_behaviour, entropy, kl = map(torch.cat, zip(*found, strict=True))
-    imitation = torch.zeros_like(kl)
-    if behaviour is not None and behaviour.requires_grad:
-        imitation = _Precomputed.apply(behaviour, imitation, 1.0)
-    log_trained = _Precomputed.apply(target, log_trained, -1.0)
-    return Compared(log_trained, log_target, log_behaviour, entropy, kl, imitation)
-
-
-def _chunks(logits: Tensor, *others: Tensor | None) -> list[list[Any]]:
-    rows = max(1, (CPU_CHUNK if logits.is_cpu else GPU_CHUNK) // logits.size(1))
-    return [
-        [None if part is None else part[start : start + rows] for part in (logits, *others)]
-        for start in range(0, len(logits), rows)
-    ]
+    imitation = torch.zeros_like(kl) if behaviour is None else behaviour.attach(torch.zeros_like(kl), 1.0)
+    return Compared(target.attach(log_trained, -1.0), log_target, log_behaviour, entropy, kl, imitation)
 
 
 def _distribution(logits: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -82,24 +124,24 @@ def _distribution(logits: Tensor, bias: Tensor | None = None) -> tuple[Tensor, T
     return logits.softmax(dim=1), logits.log_softmax(dim=1)
 
 
-def _keep_gradient(logits: Tensor, probs: Tensor, log_probs: Tensor, words: Tensor) -> Tensor:
-    """Give the words' log-probabilities, and leave the gradient of their negatives in `logits`."""
-    logits.copy_(probs.scatter_(1, words, probs.gather(1, words) - 1))
-    return log_probs.gather(1, words).squeeze(1)
+def _keep_gradient(logits: Logits, rows: slice, probs: Tensor, log_probs: Tensor, tokens: Tensor) -> Tensor:
+    """Give the tokens' log-probabilities, and write the gradient of their negatives."""
+    logits.write_gradient(rows, probs.scatter_(1, tokens, probs.gather(1, tokens) - 1))
+    return log_probs.gather(1, tokens).squeeze(1)
 
 
 class _Precomputed(torch.autograd.Function):
-    """`values` (tokens,), whose gradients are `sign` times the rows that have been left in `logits`."""
+    """`values` (tokens,), whose gradients for the rows of `source` are `sign` times `gradients`."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, values: Tensor, sign: float) -> Tensor:
-        ctx.save_for_backward(logits)
+    def forward(ctx: Any, source: Tensor, gradients: Tensor, values: Tensor, sign: float) -> Tensor:
+        ctx.save_for_backward(gradients)
         ctx.sign = sign
         return values.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        rows = ctx.saved_tensors[0].detach()
-        for chunk, scale in _chunks(rows, ctx.sign * gradient.unsqueeze(1)):
-            chunk.mul_(scale)
-        return rows, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        (gradients,) = ctx.saved_tensors
+        for rows in Logits(gradients).chunks():
+            gradients[rows].mul_(ctx.sign * gradient[rows, None])
+        return gradients, None, None, None

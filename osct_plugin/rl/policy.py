@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from osct_plugin.models.packing import Packing
-from osct_plugin.rl.log_probs import Compared, compare_policies
+from osct_plugin.rl.log_probs import Compared, Logits, compare_policies, log_probabilities, logits_of
 from osct_plugin.text.vocabulary import PAD
 
 if TYPE_CHECKING:
@@ -20,10 +20,10 @@ class Policy:
     context: dict[str, Tensor]
     temperature: float
 
-    def logits(self, tokens: Tensor, packing: Packing) -> Tensor:
+    def logits(self, tokens: Tensor, packing: Packing) -> Logits:
         """One teacher-forced pass over texts (images, samples, length), to logits (tokens, vocabulary)."""
         hidden = self.decoder.hidden_states(tokens, self.context, packing)
-        return self.decoder.policy_logits(hidden, self.temperature)
+        return logits_of(self.decoder, hidden / self.temperature, self.decoder.policy_bias(self.temperature))
 
 
 def rescore(
@@ -44,3 +44,14 @@ def rescore(
     behaviour_logits = behaviour.logits(tokens, packing) if behaviour else None
     compared = compare_policies(target_logits, behaviour_logits, packed, bias, unmasked)
     return Compared(*map(packing.unpack, compared)), prior_sums
+
+
+def cross_entropy(
+    decoder: "CaptionDecoder", context: dict[str, Tensor], references: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The loss summed over the tokens of references (images, texts, length), and their number."""
+    mask = references != PAD
+    packing = Packing.of(mask)
+    logits = logits_of(decoder, decoder.hidden_states(references, context, packing))
+    log_probs = log_probabilities(logits, packing.pack(references))
+    return -(log_probs * packing.pack(mask)).sum(), mask.sum()

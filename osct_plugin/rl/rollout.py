@@ -96,6 +96,12 @@ class Sampler:
         device = "cuda" if policy.decoder.banned.is_cuda else "cpu"
         if not torch.is_autocast_enabled(device):
             return roll_out(policy, sampled, greedy, constraint)
+        if policy.decoder.is_frozen:
+            with (
+                torch.autocast(device, enabled=False),
+                devices.weights_held_still(policy.decoder.output.weight),
+            ):
+                return roll_out(policy, sampled, greedy, constraint)
         half = torch.get_autocast_dtype(device)
         if self._copy is None:
             self._copy = copy.deepcopy(policy.decoder).to(half).eval().requires_grad_(False)

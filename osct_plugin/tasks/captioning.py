@@ -30,7 +30,7 @@ from osct_plugin.tasks.generation import DecodingTask
 from osct_plugin.tasks.pacing import PacingConfig
 from osct_plugin.tasks.prior_options import Constraints, PriorConfig
 from osct_plugin.tasks.training_run import RlNeeds, TrainingRun
-from osct_plugin.tasks.updates import Updater
+from osct_plugin.tasks.updates import Updater, training_dtype
 from osct_plugin.tasks.validation import Validator
 
 logger = logging.getLogger(__name__)
@@ -66,11 +66,11 @@ class CaptioningTask(DecodingTask):
         folder = DataFolder(Path(cfg.data))
         with folder.reading(FEATURES) as path:
             self.features = FeatureFile(path)
-        super().__init__(cfg, folder.vocabulary, self.features.width, folder.manifest.max_length)
+        self.data_description = checkpoints.describe_data(folder)
+        super().__init__(cfg, folder.vocabulary, self.data_description)
         self.examples = cache(folder.examples)
         folder.check_features(self.features)
         self._folder = folder
-        self.data_description = checkpoints.describe_data(folder.manifest, self.vocabulary)
         self.validation_cider: float | None = None
 
         # These are set as fairseq builds the model and the criterion, and before the first update.
@@ -79,6 +79,7 @@ class CaptioningTask(DecodingTask):
         self.behaviour: BehaviourPolicy | None = None
         self.updater: Updater | None = None
         self._model: Any = None
+        self._references_an_image = 0
 
         self._command_cfg = adapter.command_config(cfg)
         self._carried_prior = None
@@ -118,7 +119,14 @@ class CaptioningTask(DecodingTask):
         settings = (self.rl and self.rl.reward(terms)) if training else RewardSettings(terms)
         scorer = Reward(settings, examples, self.vocabulary) if settings and has_references else None
         dataset = CaptionDataset(
-            split, examples, self.features, self.vocabulary, self.max_length, scorer, training
+            split,
+            examples,
+            self.features,
+            self.vocabulary,
+            self.max_length,
+            scorer,
+            training,
+            self._references_an_image * training,
         )
         self.datasets[split] = dataset
         logger.info(
@@ -127,6 +135,8 @@ class CaptioningTask(DecodingTask):
         )
 
     def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Captioner:
+        if self._command_cfg and not from_checkpoint:
+            self.frozen_dtype = training_dtype(self._command_cfg)
         model = super().build_model(cfg, from_checkpoint)
         if not isinstance(model, Captioner):
             raise UserError("--task captioning needs a captioner, such as --arch meshed_transformer.")
@@ -138,6 +148,7 @@ class CaptioningTask(DecodingTask):
         return model
 
     def build_criterion(self, cfg: Any) -> Any:
+        self._references_an_image = getattr(adapter.criterion_class(cfg), "references_an_image", 0)
         if needs := getattr(adapter.criterion_class(cfg), "needs", None):
             self.rl = needs(cfg, self.max_length)
         if self.rl and self.run:

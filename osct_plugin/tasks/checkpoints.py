@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from fairseq.data import Dictionary
 
-from osct_plugin.data.folder import DICTIONARY, Manifest
+from osct_plugin.data.folder import DICTIONARY, DataFolder
 from osct_plugin.errors import UserError, require
 from osct_plugin.files import note_input
 from osct_plugin.sources.regions import check_revision
@@ -20,12 +20,14 @@ LM_FORMAT = 1
 _REMEDY = "Use the DATA folder that it was trained on, or tune it on this one with `osct train --from`."
 
 
-def describe_data(manifest: Manifest, vocabulary: Vocabulary) -> dict[str, Any]:
+def describe_data(folder: DataFolder) -> dict[str, Any]:
     """The part of a checkpoint's `task_state` that makes it usable alone, in plain lists and dicts."""
+    manifest, vocabulary = folder.manifest, folder.vocabulary
     return {
         "osct_format": FORMAT,
         "vocabulary": vocabulary.symbols,
         "subwords": vocabulary.subwords,
+        "tokens_in_use": folder.tokens_in_use() if vocabulary.is_pretrained else None,
         "tokeniser": manifest.tokeniser,
         "language": manifest.language,
         "extractor": manifest.extractor,

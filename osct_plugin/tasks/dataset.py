@@ -42,10 +42,17 @@ class CaptionDataset(FairseqDataset):
         max_length: int,
         scorer: Reward | None = None,
         training: bool = False,
+        references_an_image: int = 0,
     ) -> None:
+        """With `references_an_image`, an item is an image, with up to that many "targets"."""
+        self._references_an_image = references_an_image
         self.split, self.features, self.scorer = split, features, scorer
         self.ids = [example.id for example in examples]
-        self.per_reference, self.shuffle, self.max_length = training and not scorer, training, max_length
+        self.per_reference, self.shuffle, self.max_length = (
+            training and not (scorer or references_an_image),
+            training,
+            max_length,
+        )
         self.epoch = 1
         # A cut reference gets no end token, which would teach the model to stop in mid-sentence.
         # An example without references can still be decoded, and has the end token alone as its target.
@@ -73,8 +80,25 @@ class CaptionDataset(FairseqDataset):
             # Images start at different references, since some datasets sort them by length.
             turn = self.epoch + index if self.shuffle else 0
             row, reference = index, first + turn % (end - first)
-        tokens = self._tokens[self._first_token[reference] : self._first_token[reference + 1]]
-        return int(row), self.features[self.ids[row]], tokens.astype(np.int64)
+        return int(row), self.features[self.ids[row]], self._reference(reference)
+
+    def _reference(self, number: int) -> np.ndarray:
+        return self._tokens[self._first_token[number] : self._first_token[number + 1]].astype(np.int64)
+
+    def _several_references(self, rows: list[int]) -> dict[str, Any]:
+        """An image with more than fit takes the next ones in each epoch."""
+        images = []
+        for row in rows:
+            numbers = np.roll(
+                np.arange(*self._first_reference[row : row + 2]), -self.epoch * self._references_an_image
+            )
+            images.append([self._reference(number) for number in numbers[: self._references_an_image]])
+        texts = [tokens for image in images for tokens in image]
+        targets = np.full((len(images), max(map(len, images)), max(map(len, texts))), PAD)
+        for grid, image in zip(targets, images, strict=True):
+            for place, tokens in zip(grid, image, strict=False):
+                place[: len(tokens)] = tokens
+        return {"targets": torch.from_numpy(targets), "ntokens": sum(map(len, texts))}
 
     def collater(self, samples: list[tuple[int, np.ndarray, np.ndarray]]) -> dict[str, Any]:
         """In NumPy: torch would start a second pool of threads here, which halves a small CPU's speed."""
@@ -95,7 +119,7 @@ class CaptionDataset(FairseqDataset):
             },
             "target": target,
             "references": self.scorer and self.scorer.batch(rows),
-        }
+        } | (self._several_references(rows) if self._references_an_image else {})
 
     def ordered_indices(self) -> np.ndarray:
         return np.random.permutation(len(self)) if self.shuffle else np.arange(len(self))

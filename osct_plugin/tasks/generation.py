@@ -6,12 +6,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from fairseq.data import Dictionary
 from fairseq.tasks import FairseqTask
 from omegaconf import OmegaConf
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from osct_plugin.devices import has_fast_bfloat16
 from osct_plugin.priors.constraint import Constraint
 from osct_plugin.priors.repetition import Repetition
 from osct_plugin.priors.search import SearchHook, without_fillers
@@ -28,9 +30,19 @@ Hypotheses = list[list[dict[str, Tensor]]]
 class DecodingTask(FairseqTask):
     """The part of a task that builds models and generates. A subclass gives the constraints."""
 
-    def __init__(self, cfg: Any, vocabulary: Vocabulary, feature_width: int, max_length: int) -> None:
+    def __init__(self, cfg: Any, vocabulary: Vocabulary, data: dict[str, Any]) -> None:
+        """`data` is from `checkpoints.describe_data`."""
         super().__init__(cfg)
-        self.vocabulary, self.feature_width, self.max_length = vocabulary, feature_width, max_length
+        self.vocabulary, self.feature_width, self.max_length = (
+            vocabulary,
+            data["feature_width"],
+            data["max_length"],
+        )
+        self.extractor, self.tokens_in_use = data["extractor"], data.get("tokens_in_use")
+        # A CPU decodes in full precision, so that its texts are those of the exported model.
+        on_gpu = torch.cuda.is_available() and has_fast_bfloat16(torch.device("cuda"))
+        self.frozen_dtype = torch.bfloat16 if on_gpu else torch.float32
+        """Of a pretrained model's frozen weights."""
         self._dictionary = dictionary_of(vocabulary)
 
     @cached_property

@@ -27,6 +27,14 @@ def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def training_dtype(cfg: Any) -> torch.dtype:
+    """The precision of training's matrix products, from the whole config. fairseq's own flags win."""
+    device = torch.device("cuda" if torch.cuda.is_available() and not cfg.common.cpu else "cpu")
+    is_free = not (cfg.task.eager or cfg.common.fp16 or cfg.common.amp or cfg.common.memory_efficient_fp16)
+    is_fast = cfg.task.precision == "auto" and is_free and has_fast_bfloat16(device)
+    return torch.bfloat16 if is_fast or cfg.task.precision == "bfloat16" else torch.float32
+
+
 class Updater:
     def __init__(self, cfg: Any, model: Any, criterion: Any, optimiser: Any, scorer: Reward | None) -> None:
         """Take the task's config, and what the trainer hands to `train_step`, and any reward."""
@@ -50,7 +58,9 @@ class Updater:
         self._split, self._total_scale = "", 0.0
         models = [model, self._behaviour.model] if self._behaviour else [model]
         self._trained = [part for model in models for part in model.parameters() if part.requires_grad]
-        if scorer and can_capture(self._device) and not (cfg.eager or scales_loss):
+        # A pretrained model reads the number of images on the host, to write its prompt.
+        is_frozen = any(model.decoder.is_frozen for model in models)
+        if scorer and can_capture(self._device) and not (cfg.eager or scales_loss or is_frozen):
             constraints = criterion.constraints.sampling, criterion.constraints.baseline
             if all(constraint.capturable for constraint in constraints if constraint):
                 padding = _PADDING | (scorer.padding if scorer.on_device else _SCORED_PADDING)

@@ -21,6 +21,8 @@ _CHUNK = r" ?\p{Han}| ?[\p{L}\p{M}&&\P{Han}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\
 
 
 class SubwordVocabulary(Vocabulary):
+    """osct's own subwords, or a pretrained model's."""
+
     subwords: str
 
     def __init__(self, subwords: str, segmenter: Segmenter = ENGLISH) -> None:
@@ -29,19 +31,30 @@ class SubwordVocabulary(Vocabulary):
         except Exception as error:  # The library raises no narrower kind.
             raise UserError(f"The stored subword vocabulary is damaged: {error}.") from error
         self.subwords = subwords
+        self._tokenizer.encode_special_tokens = True
         ids = self._tokenizer.get_vocab()
         self.pieces = sorted(ids, key=ids.__getitem__)
-        super().__init__(map(_symbol, self.pieces), segmenter)
+        self.is_pretrained = self.pieces[: len(SPECIAL_SYMBOLS) + 1] != [*SPECIAL_SYMBOLS, _BYTES[0]]
+        """Whether it is a pretrained model's own. Its ids then come after fairseq's special ones."""
+        self._offset = len(SPECIAL_SYMBOLS) if self.is_pretrained else 0
+        symbols = [
+            f"\\{piece}" if self.is_pretrained and piece in SPECIAL_SYMBOLS else _symbol(piece)
+            for piece in self.pieces
+        ]
+        super().__init__(symbols, segmenter)
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(_valid(text), add_special_tokens=False).ids
+        return [
+            index + self._offset
+            for index in self._tokenizer.encode(_valid(text), add_special_tokens=False).ids
+        ]
 
     def tokenise(self, text: str) -> list[str]:
         return [self.symbols[index] for index in self.encode(text)]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The exact inverse of `encode`."""
-        return self._tokenizer.decode([index for index in ids if index > UNKNOWN])
+        """The exact inverse of `encode`, but for a space that a pretrained model puts first."""
+        return self._tokenizer.decode([index - self._offset for index in ids if index > UNKNOWN])
 
     def spell(self, ids: Iterable[int]) -> str:
         """On one line, since every command prints a line for each text."""

@@ -15,6 +15,8 @@ class Vocabulary:
     subwords: str | None = None
     """The `tokenizers` library's JSON, if the tokens are pieces of text and not words."""
 
+    is_pretrained = False
+
     def __init__(self, symbols: Iterable[str], segmenter: Segmenter = ENGLISH) -> None:
         """`symbols` names the tokens in the order of their ids, with or without the special ones."""
         self.symbols, self.segmenter = list(dict.fromkeys([*SPECIAL_SYMBOLS, *symbols])), segmenter

@@ -19,6 +19,7 @@ from osct_plugin import limits
 from osct_plugin.devices import has_fast_bfloat16
 from osct_plugin.errors import UserError, require
 from osct_plugin.sources.regions import FeatureSource, Regions, check_revision, check_shape, joined_regions
+from osct_plugin.vision import captioners
 from osct_plugin.vision.photos import load_photo, pixels_of
 from osct_plugin.vision.vision_models import load_vision_model, revision_of
 
@@ -99,6 +100,8 @@ def build_extractor(options: ExtractorOptions) -> Extractor:
         raise UserError(f"--grid gives {limits.REGIONS:,} regions or more. Lower it.")
     if options.name == "patches":
         return Patches(options)
+    if options.recorded.get("captioner") if options.recorded else captioners.is_captioner(options.name):
+        return CaptionerVision(options)
     model, processor, detects = load_vision_model(options.name)
     return (Detector if detects else Grid)(options, model, processor)
 
@@ -244,3 +247,36 @@ class Detector(Network):
         centre, extent = found.pred_boxes.float().take_along_dim(surest, dim=1).chunk(2, dim=2)
         boxes = torch.cat([centre - extent / 2, centre + extent / 2], dim=2).clamp(0, 1)
         return found.last_hidden_state.float().take_along_dim(surest, dim=1), boxes
+
+
+class CaptionerVision(Extractor):
+    """A pretrained captioner's vision tower and connector, whose regions are its language model's inputs."""
+
+    def __init__(self, options: ExtractorOptions) -> None:
+        _refuse(options, "its own regions", "image_size", "grid", "pooling", "regions")
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        # A caption is made in full precision, so that it is the one that the exported model writes.
+        halved = options.precision == "auto" and has_fast_bfloat16(self._device) and not options.recorded
+        self._processor = captioners.load_processor(options.name).image_processor
+        self._model = captioners.load_model(options.name, torch.bfloat16 if halved else torch.float32)
+        self.identity = {
+            "name": options.name,
+            "captioner": True,
+            "revision": captioners.revision(options.name),
+        }
+        if options.recorded:
+            check_revision(options.recorded, self.identity)
+        self._model.to(self._device)
+
+    def view(self, photo: Image.Image) -> tuple[np.ndarray, tuple[int, int]]:
+        return self._processor(images=[photo], return_tensors="np")["pixel_values"][0], photo.size
+
+    def __call__(self, pixels: Tensor) -> tuple[Tensor, None]:
+        # One at a time, since each is a thousand patches, and a batch would only take more memory.
+        photos = pixels.to(self._device, self._model.dtype).split(
+            1 if self._device.type == "cpu" else BATCH_SIZE
+        )
+        regions = [
+            one for part in photos for one in self._model.get_image_features(pixel_values=part).pooler_output
+        ]
+        return torch.stack(regions).float(), None

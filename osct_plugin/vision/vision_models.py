@@ -14,7 +14,7 @@ _RESNET_DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
 
 
 @contextmanager
-def _transformers_quiet() -> Iterator[None]:
+def transformers_quiet() -> Iterator[None]:
     """Loading half of a model, as we do, makes transformers list all the weights that it did not use."""
     from transformers import logging
 
@@ -29,7 +29,7 @@ def _transformers_quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-@_transformers_quiet()
+@transformers_quiet()
 def load_vision_model(name: str) -> tuple[Any, Any, bool]:
     """The model, its image processor, and whether it is a detector."""
     import transformers

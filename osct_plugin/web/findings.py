@@ -30,7 +30,7 @@ def find_problems(
     manifest = comparison.data.manifest
     judged = [stage for stage in stages if stage.name in comparison.systems]
     best = best_stage(judged)
-    tuned = bool(best.history and best.history.run.get("tuned"))
+    tuned = best.arch == "pretrained" or bool(best.history and best.history.run.get("tuned"))
     found = [
         too_few_photos(manifest.counts["train"]["images"], best.arch, tuned),
         _unknown_words(manifest.counts),
@@ -71,7 +71,7 @@ def too_few_photos(photos: int, arch: str, tuned: bool) -> Finding | None:
     if photos < FEWEST_PHOTOS:
         return Finding(
             f"{photos:,} photos are too few for a model from scratch.",
-            "It needs some thousands. Add photos, or tune a trained model with --from.",
+            "It needs some thousands. Add photos, or leave out --model and --extractor for a pretrained one.",
         )
     if photos < FEWEST_PHOTOS_AT_FULL_SIZE and arch and not arch.endswith(("_small", "_tiny")):
         return Finding(f"{photos:,} photos are too few for a full-size model.", f"Use --model {arch}_small.")

@@ -107,8 +107,8 @@ def find_stages(runs: Sequence[Path]) -> list[Stage]:
     return [Stage(name, *stage) for name, stage in zip(names, found.items(), strict=True)]
 
 
-def _order(folder: Path, past: history.History | None) -> tuple[bool, bool, str]:
-    return folder.name != "xe", bool(past and past.records["train"]), folder.name
+def _order(folder: Path, past: history.History | None) -> tuple[bool, bool, bool, str]:
+    return folder.name != "pretrained", folder.name != "xe", bool(past and past.records["train"]), folder.name
 
 
 def warm_start_of(stage: Stage, stages: Sequence[Stage]) -> Stage | None:

@@ -21,6 +21,7 @@ import osct_plugin.register  # noqa: F401
 from osct_plugin.criterions.config import SelfCriticalConfig
 from osct_plugin.criterions.self_critical import SelfCritical
 from osct_plugin.priors.base import BANNED_LOGIT
+from osct_plugin.rl.policy import cross_entropy
 
 
 @register_criterion("floor", dataclass=SelfCriticalConfig)
@@ -31,7 +32,7 @@ class Floor(SelfCritical):
         self, model: Any, sample: dict[str, Any], reduce: bool = True
     ) -> tuple[Tensor, int, dict[str, Any]]:
         rows, images = sample["target"].unsqueeze(1).repeat(1, self.cfg.samples, 1), sample["nsentences"]
-        total, tokens = self.cross_entropy(model, model.context(sample["net_input"]), rows)
+        total, tokens = cross_entropy(model.decoder, model.context(sample["net_input"]), rows)
         loss = images * total / tokens
         return loss, images, {"loss": loss.detach(), "ntokens": sample["ntokens"], "nsentences": images}
 

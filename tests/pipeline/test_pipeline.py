@@ -120,7 +120,7 @@ def test_from_python_on_a_data_folder_with_a_budget(scenes, tmp_path):
 
 
 def test_a_dry_run_writes_nothing(scenes, tmp_path, capsys):
-    osct("train", scenes, "--out", tmp_path / "run", "--dry-run", "--json")
+    osct("train", scenes, "--out", tmp_path / "run", "--model", "convcap", "--dry-run", "--json")
     plan = json.loads(capsys.readouterr().out)
     assert list(plan) == ["model", "minutes", "stages"] and not any(tmp_path.iterdir())
     assert all(list(stage) == ["name", "arch", "updates", "epochs", "command"] for stage in plan["stages"])

@@ -5,6 +5,7 @@ import torch
 
 from osct_plugin.priors.base import BANNED_LOGIT
 from osct_plugin.rl import log_probs
+from osct_plugin.rl.log_probs import Logits
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +31,9 @@ def test_values_and_gradients(precision, tolerance, unmasked):
     }
     imitation = -(log_pi.detach().exp() * log_b).sum(1)
 
-    found = log_probs.compare_policies(target.clone(), behaviour.clone(), words, prior, unmasked)
+    found = log_probs.compare_policies(
+        Logits(target.clone()), Logits(behaviour.clone()), words, prior, unmasked
+    )
     torch.testing.assert_close({name: getattr(found, name) for name in expected}, expected)
     gradients = [
         torch.autograd.grad((scales * torch.stack(terms)).sum(), [target, behaviour])
@@ -41,6 +44,6 @@ def test_values_and_gradients(precision, tolerance, unmasked):
 
 def test_cross_entropy():
     logits, words = torch.randn(11, 9, requires_grad=True), torch.randint(9, (11,))
-    found = -log_probs.log_probabilities(logits.clone(), words).mean()
+    found = -log_probs.log_probabilities(Logits(logits.clone()), words).mean()
     expected = torch.nn.functional.cross_entropy(logits, words)
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, logits)) for loss in (found, expected)))

@@ -1,0 +1,34 @@
+"""`image_cross_entropy`: cross-entropy on several references of each image, which share its encoding."""
+
+from typing import Any
+
+from fairseq.criterions import register_criterion
+from fairseq.criterions.cross_entropy import CrossEntropyCriterion, CrossEntropyCriterionConfig
+from torch import Tensor
+
+from osct_plugin.models.base import Captioner
+from osct_plugin.rl.policy import cross_entropy
+
+
+@register_criterion("image_cross_entropy", dataclass=CrossEntropyCriterionConfig)
+class ImageCrossEntropy(CrossEntropyCriterion):
+    """--batch-size counts images. It pays where reading an image costs more than a text does."""
+
+    references_an_image = 5
+
+    def forward(
+        self, model: Captioner, sample: dict[str, Any], reduce: bool = True
+    ) -> tuple[Tensor, int, dict[str, Any]]:
+        references = sample["targets"] if "targets" in sample else sample["target"].unsqueeze(1)
+        loss, _ = cross_entropy(model.decoder, model.context(sample["net_input"]), references)
+        tokens = sample["ntokens"]
+        return (
+            loss,
+            tokens,
+            {
+                "loss": loss.detach(),
+                "ntokens": tokens,
+                "nsentences": sample["nsentences"],
+                "sample_size": tokens,
+            },
+        )

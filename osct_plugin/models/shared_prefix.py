@@ -1,0 +1,100 @@
+"""Attention for a language model whose texts share their image's prefix.
+
+transformers lets a program bring its own attention function, and hands it any extra argument of the
+model's call. So the model's own code runs every layer, on real tokens alone, and a prefix is computed once.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from osct_plugin.models.base import Tensors
+from osct_plugin.models.packing import Packing
+
+NAME = "osct_shared_prefix"
+
+
+def attention(
+    layer: Any,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    _mask: None,
+    scaling: float,
+    *,
+    osct: Any,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Map (batch, heads, length, head width) to (batch, length, heads, head width)."""
+    return osct(layer.layer_idx, queries, keys, values, scaling), None
+
+
+class PrefixPass:
+    """Plain causal attention over right-padded prefixes, which keeps each layer's keys and values."""
+
+    def __init__(self) -> None:
+        self.memory: Tensors = {}
+
+    def __call__(self, depth: int, queries: Tensor, keys: Tensor, values: Tensor, scaling: float) -> Tensor:
+        dtype = _attention_type(queries)
+        keys, values = keys.to(dtype).contiguous(), values.to(dtype).contiguous()
+        self.memory |= {f"keys{depth}": keys, f"values{depth}": values}
+        with torch.autocast(queries.device.type, enabled=False):
+            mixed = functional.scaled_dot_product_attention(
+                queries.to(dtype), keys, values, is_causal=True, scale=scaling, enable_gqa=True
+            )
+        return mixed.transpose(1, 2).to(queries.dtype)
+
+
+@dataclass(frozen=True)
+class TextPass:
+    """Equals causal attention over each text with its prefix before it. The tokens come as one row."""
+
+    context: Tensors
+    packing: Packing
+    state: Tensors | None = None
+    """For a single step, each layer's cache (images, samples, 2 * key heads, steps, head width)."""
+    position: int = 0
+
+    def __call__(self, depth: int, queries: Tensor, keys: Tensor, values: Tensor, scaling: float) -> Tensor:
+        prefix_keys, prefix_values = self.context[f"keys{depth}"], self.context[f"values{depth}"]
+        images, samples, length = self.packing.shape
+        key_heads, prefix_length, width = prefix_keys.shape[1:]
+
+        def as_grid(packed: Tensor) -> Tensor:
+            """(1, heads, tokens, width) to (images, samples, heads, length, width)."""
+            return self.packing.unpack(packed[0].transpose(0, 1).to(prefix_keys.dtype)).transpose(2, 3)
+
+        own = as_grid(torch.cat([keys, values], dim=1))
+        if self.state is not None:
+            cache = self.state[f"cache{depth}"][:, :, :, : self.position + 1]
+            cache[:, :, :, -1:] = own
+            own = cache
+        own_keys, own_values = own.chunk(2, dim=2)
+        # Heads that share a key head go on the query axis, as do the samples that share a prefix.
+        grouped = (as_grid(queries) * scaling).reshape(images, samples, key_heads, -1, width)
+        with torch.autocast(queries.device.type, enabled=False):
+            to_prefix = grouped.transpose(1, 2).flatten(2, 3) @ prefix_keys.transpose(2, 3)
+            to_prefix = to_prefix.masked_fill(~self.context["present"][:, None, None], -math.inf)
+            to_prefix = to_prefix.unflatten(2, (samples, -1)).transpose(1, 2)
+            to_own = grouped @ own_keys.transpose(3, 4)
+            if self.state is None:
+                later = torch.ones(length, length, dtype=torch.bool, device=queries.device).triu(1)
+                to_own = to_own.masked_fill(later.repeat(grouped.size(3) // length, 1), -math.inf)
+            shares = torch.cat([to_prefix, to_own], dim=4).softmax(dim=4)
+            from_prefix = shares[..., :prefix_length].transpose(1, 2).flatten(2, 3) @ prefix_values
+            mixed = (
+                from_prefix.unflatten(2, (samples, -1)).transpose(1, 2)
+                + shares[..., prefix_length:] @ own_values
+            )
+        by_head = mixed.reshape(images, samples, -1, length, width).transpose(2, 3)
+        return self.packing.pack(by_head).unsqueeze(0).to(queries.dtype)
+
+
+def _attention_type(example: Tensor) -> torch.dtype:
+    """A CPU's half-precision kernels are the slower at these small sizes."""
+    return torch.float32 if example.is_cpu else example.dtype

@@ -1,0 +1,175 @@
+"""Pretrained captioners, as transformers has them. Their vision side is an extractor."""
+
+import json
+from contextlib import suppress
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from osct_plugin.errors import UserError, require
+from osct_plugin.vision.vision_models import hub_commit, transformers_quiet
+
+FAMILIES = ("idefics3", "smolvlm", "llava")
+LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3")
+"""Those that read an image as plain tokens under causal attention, which sharing a prefix depends on."""
+
+
+@transformers_quiet()
+def is_captioner(name: str) -> bool:
+    """Whether a model writes text, and is not just a vision model. It reads only the config."""
+    import transformers
+
+    try:
+        settings, _ = transformers.PretrainedConfig.get_config_dict(name)
+    except (OSError, ValueError):
+        return False
+    return "text_config" in settings and any(
+        kind.endswith("ForConditionalGeneration") for kind in settings.get("architectures") or ()
+    )
+
+
+@transformers_quiet()
+def load_config(name: str) -> Any:
+    """The config of a captioner that osct can train. Any other is refused, before its weights are fetched."""
+    import transformers
+
+    try:
+        settings, _ = transformers.PretrainedConfig.get_config_dict(name)
+        kind = settings.get("model_type")
+        config = (
+            transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            if kind in FAMILIES
+            else None
+        )
+    except (OSError, ValueError) as error:
+        raise _unreachable(name, error) from error
+    if config and config.text_config.model_type not in LANGUAGE_MODELS:
+        kind = f"{kind} over {config.text_config.model_type}"
+    elif config:
+        return config
+    raise UserError(
+        f"osct cannot train {name}, which is of the kind {kind}. It takes {', '.join(FAMILIES)} models, "
+        f"over {', '.join(LANGUAGE_MODELS)}, and never runs a model's own code."
+    )
+
+
+@cache
+@transformers_quiet()
+def load_processor(name: str) -> Any:
+    import transformers
+
+    load_config(name)
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        raise _unreachable(name, error) from error
+    require(
+        bool(getattr(processor, "chat_template", None)), f"osct cannot train {name}: it has no chat template."
+    )
+    photos = processor.image_processor
+    if getattr(photos, "do_image_splitting", None) is not None:
+        # One view of the whole photo. The tiles would cost 17 times as much.
+        photos.do_image_splitting, photos.size = False, photos.max_image_size
+    return processor
+
+
+@transformers_quiet()
+def load_model(name: str, dtype: torch.dtype = torch.float32) -> Any:
+    import transformers
+
+    config = load_config(name)
+    try:
+        loader = transformers.AutoModelForImageTextToText
+        model = loader.from_pretrained(name, config=config, dtype=dtype, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise _unreachable(name, error) from error
+    return model.eval().requires_grad_(False)
+
+
+def revision(name: str) -> str:
+    """The hub's commit, or for a folder a digest of its weights."""
+    load_config(name)
+    if commit := hub_commit(name):
+        return commit
+    digest = sha256()
+    for path in sorted([*Path(name).glob("*.safetensors"), *Path(name).glob("*.bin")]):
+        with path.open("rb") as file:
+            # The start and the end of each file tell tuned weights apart, without reading gigabytes.
+            digest.update(file.read(2**22))
+            file.seek(max(0, path.stat().st_size - 2**22))
+            digest.update(file.read())
+    return f"weights-{digest.hexdigest()[:16]}"
+
+
+def download_megabytes(name: str) -> int | None:
+    """The size of the weights, or `None` if they are here already or the hub does not say."""
+    import huggingface_hub as hub
+
+    if Path(name).is_dir() or isinstance(hub.try_to_load_from_cache(name, "model.safetensors"), str):
+        return None
+    with suppress(Exception):  # The hub's client has many errors, and the size is only a courtesy.
+        return round((hub.get_hf_file_metadata(hub.hf_hub_url(name, "model.safetensors")).size or 0) / 1e6)
+    return None
+
+
+def chat(processor: Any, prompt: str, images: int, answer: str | None = None) -> str:
+    """The model's own chat template, for a user who sends images and then the prompt."""
+    messages = [
+        {"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": prompt}]}
+    ]
+    if answer:
+        messages.append({"role": "assistant", "content": [{"type": "text", "text": answer}]})
+    return processor.apply_chat_template(messages, add_generation_prompt=not answer)
+
+
+def prompt_ids(processor: Any, prompt: str, images: int) -> list[int]:
+    """All that comes before the answer, with a placeholder token for each region."""
+    photos = [Image.new("RGB", (64, 64), "grey")] * images
+    text = chat(processor, prompt, images)
+    # A template that writes the start token must not get a second one.
+    has_start = bool(processor.tokenizer.bos_token) and text.startswith(processor.tokenizer.bos_token)
+    return list(processor(text=[text], images=[photos], add_special_tokens=not has_start)["input_ids"][0])
+
+
+def answer_tokenizer(name: str) -> str:
+    """The model's tokeniser, as JSON, made to split a text as it would stand in the chat's answer."""
+    from tokenizers import Tokenizer, normalizers
+
+    processor = load_processor(name)
+    tokenizer = Tokenizer.from_str(processor.tokenizer.backend_tokenizer.to_str())
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    asked, answered = (
+        tokenizer.encode(chat(processor, "?", 1, answer), add_special_tokens=False).ids
+        for answer in (None, "Answer")
+    )
+    if answered[len(asked)] != tokenizer.encode("Answer", add_special_tokens=False).ids[0]:
+        # The template puts a space before the answer, and this tokeniser adds none of its own.
+        steps = [normalizers.Prepend(" "), *filter(None, [tokenizer.normalizer])]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+    # The output layer may have rows that no token uses.
+    spare = range(tokenizer.get_vocab_size(), load_config(name).text_config.vocab_size)
+    tokenizer.add_special_tokens([f"<spare {index}>" for index in spare])
+    return json.dumps(json.loads(tokenizer.to_str()))
+
+
+def end_token(model: Any, processor: Any) -> int:
+    """The one that ends an answer in the chat template, of those that end generation."""
+    ends = model.generation_config.eos_token_id
+    ends = [processor.tokenizer.eos_token_id] if ends is None else [ends] if isinstance(ends, int) else ends
+    closing = processor.tokenizer.encode(
+        chat(processor, "?", 1, "Answer").rpartition("Answer")[2], add_special_tokens=False
+    )
+    return next((token for token in closing if token in ends), ends[0])
+
+
+def _unreachable(name: str, error: Exception) -> UserError:
+    return UserError(
+        f"Cannot load the pretrained captioner {name}: {str(error).strip().splitlines()[0]} "
+        "Check the name and the network. To train from scratch, give --model meshed_transformer, "
+        "with --extractor patches if nothing can be downloaded."
+    )

@@ -1,0 +1,64 @@
+"""Tiny random captioners, built from their configs, with a tokeniser that is learned on the spot."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+SPECIAL = [
+    "<s>",
+    "</s>",
+    "<pad>",
+    "<image>",
+    "<fake_token_around_image>",
+    "<global-img>",
+    "<end_of_utterance>",
+]
+TEMPLATE = (
+    "<s>{% for message in messages %}{{ message.role | capitalize }}:"
+    "{% for part in message.content %}{{ '<image>' if part.type == 'image' else ' ' + part.text }}"
+    "{% endfor %}<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+TEXT = (
+    "User: Describe the photo. Assistant: Answer a red blue green small large circle square above left of the"
+)
+VISION = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+VISION |= {"image_size": 16, "patch_size": 4}
+
+
+def _tokenizer():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator([TEXT], trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="<pad>"
+    )
+
+
+def save_captioner(folder, family, language_model="llama"):
+    torch.manual_seed(0)
+    tokenizer = _tokenizer()
+    if family == "llava":
+        photos = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
+        processor = transformers.LlavaProcessor(
+            photos, tokenizer, 4, "default", chat_template=TEMPLATE, num_additional_image_tokens=1
+        )
+        settings = {"vision_config": VISION | {"model_type": "clip_vision_model"}}
+    else:
+        photos = transformers.Idefics3ImageProcessorPil(max_image_size={"longest_edge": 16})
+        processor = transformers.Idefics3Processor(photos, tokenizer, image_seq_len=4, chat_template=TEMPLATE)
+        settings = {"vision_config": VISION, "scale_factor": 2}
+    text = {"model_type": language_model, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "attention_dropout": 0.3}
+    # Real models have spare rows in their output layer.
+    text |= {"vocab_size": len(tokenizer) + 3, "initializer_range": 0.1, "pad_token_id": 2}
+    config = transformers.AutoConfig.for_model(
+        family, text_config=text, image_token_id=SPECIAL.index("<image>"), pad_token_id=2, **settings
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.generation_config.eos_token_id = [1, SPECIAL.index("<end_of_utterance>")]
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
