@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.weak import WeakTensorKeyDictionary
 
 _PACKED_WEIGHTS: ContextVar[dict[Tensor, Any] | None] = ContextVar("packed_weights", default=None)
+_COPIES = WeakTensorKeyDictionary()
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
@@ -70,6 +72,26 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
     if mask is not None and not mask.all():
         scores += torch.where(mask, 0, -math.inf).to(scores.dtype)
     return scores.softmax(dim=3) @ values
+
+
+def recurrence(layer: torch.nn.RNNBase, inputs: Tensor, first_state: list[Tensor] | None = None) -> Tensor:
+    """Equals `layer(inputs, first_state)[0]`.
+
+    Under any autocast cuDNN would run in float16, whose gradients underflow without a loss scale.
+    """
+    with torch.autocast("cuda", enabled=False) if inputs.is_cuda else nullcontext():
+        dtype = next(layer.parameters()).dtype if inputs.is_cuda else inputs.dtype
+        return layer(inputs.to(dtype), first_state and [part.to(dtype) for part in first_state])[0]
+
+
+def copy_on(device: torch.device, constant: Tensor) -> Tensor:
+    """Equals `constant.to(device)`, but copies once. Its owner holds no copy, and so can be pickled."""
+    if constant.device == device:
+        return constant
+    copies = _COPIES.setdefault(constant, {})
+    if device not in copies:
+        copies[device] = constant.to(device)
+    return copies[device]
 
 
 def _pack(weight: Tensor) -> Tensor:

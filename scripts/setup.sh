@@ -12,7 +12,7 @@ supported() { "$1" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] 
 python=
 for candidate in ${PYTHON:-.venv/bin/python python3 python3.12 python3.11 python3.10}; do
   if supported "$candidate"; then
-    python=$("$candidate" -c 'import sys; print(sys._base_executable)')
+    python=$("$candidate" -c 'import os, sys; print(os.path.realpath(sys._base_executable))')
     break
   fi
 done

@@ -23,6 +23,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("inputs", nargs="+", metavar="IMAGE_OR_DIR", help="photos, folders of them, or files of features")
     add("--together", action="store_true", help="the images are one example, and get one text")
     add("--beam", type=positive, metavar="N", help="1 is greedy (default: 5, or --nbest if that is more)")
+    add(
+        "--decoding",
+        choices=["beam", "consensus"],
+        default="beam",
+        help="consensus draws 64 texts, and keeps the most typical (default: beam)",
+    )
     add("--nbest", type=positive, default=1, metavar="N", help="print the N best texts")
     add("--no-repeat-ngram-size", type=positive, default=0, metavar="N", help="never repeat an N-gram")
     add("--extractor", metavar="NAME", help="the model's own extractor, if its folder has moved")
@@ -41,7 +47,9 @@ def run(args: Namespace) -> None:
 
     for name in ("fairseq", "osct_plugin.tasks"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    model = CaptionModel(args.model, extractor=args.extractor, **asdict(options_from(args, PriorSettings)))
+    require(args.decoding == "beam" or not args.beam, "--decoding consensus has no beam. Leave out --beam.")
+    prior = asdict(options_from(args, PriorSettings))
+    model = CaptionModel(args.model, extractor=args.extractor, decoding=args.decoding, **prior)
     faults: list[UserError] = []
     inputs = [found for given in args.inputs for found in _expand(given, model.takes_photos, faults)]
     if args.together:

@@ -59,7 +59,11 @@ def add_options(parser: ArgumentParser, planned: bool) -> None:
         help="squeeze photos to this square, or 'native' to keep their size (default: the extractor's own)",
     )
     add("--grid", type=positive, metavar="N", help="keep N x N regions (default: 3)")
-    add("--pooling", choices=["mean", "max"], help="within a cell of the grid (default: mean)")
+    add(
+        "--pooling",
+        choices=["mean", "max", "summary"],
+        help="within a cell of the grid; summary is mean, after SigLIP's own vector (default: mean)",
+    )
     add("--regions", type=positive, metavar="N", help="keep a detector's N surest regions (default: 50)")
     about = f"auto is bfloat16 where the hardware has it {default('float32')}"
     add("--extractor-precision", choices=["float32", "auto"], help=about)

@@ -30,8 +30,10 @@ class Decoder(DecodingTask):
         self.model = self.restore_model(checkpoint).to(self._device).eval()
 
     def search(self, net_input: Tensors, beam: int = DEFAULT_BEAM, no_repeat: int = 0) -> Hypotheses:
-        """Each image's texts, the best first."""
-        options = GenerationConfig(beam=beam, max_len_b=self.max_length, no_repeat_ngram_size=no_repeat)
+        """Each image's texts, up to `beam`, the best first."""
+        options = GenerationConfig(
+            beam=beam, nbest=beam, max_len_b=self.max_length, no_repeat_ngram_size=no_repeat
+        )
         generator = self.build_generator([self.model], options)
         on_device = {name: part.to(self._device) for name, part in net_input.items()}
         return self.inference_step(generator, [self.model], {"net_input": on_device})

@@ -33,15 +33,25 @@ class CaptionModel:
     Args:
         path: a checkpoint from `fairseq-train` or `osct export`.
         extractor: its own vision model, if that was a folder and has moved.
+        decoding: "beam", or "consensus" to draw many texts and keep the most typical.
         **prior: any of the prior's flags, as in `prior="none"`, `prior_order=3` or `repetition="ban"`.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, extractor: str | None = None, **prior: Any) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        extractor: str | None = None,
+        decoding: str = "beam",
+        **prior: Any,
+    ) -> None:
+        require(decoding in ("beam", "consensus"), f"--decoding is beam or consensus, not {decoding}.")
         prior = {
             name: os.fspath(value) if isinstance(value, os.PathLike) else value
             for name, value in prior.items()
         }
         self._decoder = Decoder(Path(path), PriorConfig(**prior), extractor)
+        self._decoder.decoding = decoding
         self._reader = FeatureReader(path, self._decoder.task_state, extractor)
         require(
             not self._decoder.model.reads_reference,

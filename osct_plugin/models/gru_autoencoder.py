@@ -7,6 +7,7 @@ import torch
 from fairseq.data import Dictionary
 from torch import Tensor, nn
 
+from osct_plugin.devices import recurrence
 from osct_plugin.models.base import Captioner, RegionEncoder, Tensors, register_sizes
 from osct_plugin.models.layers import linear, region_projection, word_embedding
 from osct_plugin.models.packing import Packing
@@ -25,7 +26,7 @@ class ReferenceEncoder(RegionEncoder):
         self.gru = nn.GRU(cfg.width, cfg.width, batch_first=True)
 
     def encode(self, features: Tensor, present: Tensor, reference: Tensor) -> Tensors:
-        states, _ = self.gru(self.dropout(self.embed(reference)))
+        states = recurrence(self.gru, self.dropout(self.embed(reference)))
         last = (reference != self.pad).sum(dim=1) - 1
         text = states.take_along_dim(last[:, None, None], dim=1).squeeze(1)
         return {"regions": self.project(features), "present": present, "text": text}

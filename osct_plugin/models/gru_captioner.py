@@ -6,6 +6,7 @@ import torch
 from fairseq.data import Dictionary
 from torch import Tensor, nn
 
+from osct_plugin.devices import recurrence
 from osct_plugin.models.base import CaptionDecoder, Captioner, PoolingEncoder, Tensors, register_sizes
 from osct_plugin.models.layers import attend_to_regions, linear, word_embedding
 from osct_plugin.models.packing import Packing
@@ -35,7 +36,7 @@ class GruDecoder(CaptionDecoder):
         return {"keys": keys, "values": values, "present": encoded["present"], "pooled": encoded["pooled"]}
 
     def teacher_forced(self, previous: Tensor, context: Tensors, packing: Packing) -> Tensor:
-        states, _ = self.gru(self._inputs(previous, context).flatten(0, 1))
+        states = recurrence(self.gru, self._inputs(previous, context).flatten(0, 1))
         return self._read_out(states.unflatten(0, previous.shape[:2]), context, packing)
 
     def start(self, context: Tensors, samples: int) -> Tensors:

@@ -6,6 +6,7 @@ import torch
 from fairseq.data import Dictionary
 from torch import Tensor, nn
 
+from osct_plugin.devices import recurrence
 from osct_plugin.models.base import CaptionDecoder, Captioner, RegionEncoder, Tensors, register_sizes
 from osct_plugin.models.layers import linear, mean_of_present, region_projection, word_embedding
 from osct_plugin.models.packing import Packing
@@ -38,9 +39,7 @@ class LstmDecoder(CaptionDecoder):
     def teacher_forced(self, previous: Tensor, context: Tensors, packing: Packing) -> Tensor:
         words = self.dropout(self.embed(previous)).flatten(0, 1)
         first = self.start(context, previous.size(1))
-        states, _ = self.lstm(
-            words, [part.view(1, len(words), -1).to(words.dtype) for part in first.values()]
-        )
+        states = recurrence(self.lstm, words, [part.view(1, len(words), -1) for part in first.values()])
         return self.dropout(packing.pack(states.unflatten(0, previous.shape[:2])))
 
     def start(self, context: Tensors, samples: int) -> Tensors:

@@ -93,13 +93,11 @@ def rarest_token(references: int, vocabulary: str) -> int:
     return max(count for start, count in counts if references >= start)
 
 
-def choose_extractor(photos: int, machine: Machine) -> tuple[str, int | None]:
-    """A vision model, and the size to show it photos at, if that is not its own."""
+def choose_features(photos: int, machine: Machine) -> dict[str, Any]:
+    """The extractor and its settings, as options of `osct prepare`."""
     recipe = recipes.load("default")
-    light = recipe["light_extractor"]
-    if not machine.gpus and photos >= light["from_photos_a_core"] * machine.cores:
-        return light["name"], light["image_size"]
-    return recipe["extractor"], None
+    is_slow = not machine.gpus and photos >= recipe["light_from_photos_a_core"] * machine.cores
+    return recipe["light_features" if is_slow else "features"]
 
 
 def is_architecture(model: str) -> bool:

@@ -138,9 +138,8 @@ class TrainingData:
             settled = asdict(with_extractor_of(earlier, options))
             return {name: value for name, value in settled.items() if value != getattr(options, name)}
         if not (options.extractor or options.features):
-            chosen["extractor"], image_size = plan.choose_extractor(len(self._images), machine)
-            chosen["image_size"] = options.image_size or image_size
-            chosen["extractor_precision"] = options.extractor_precision or "auto"
+            usual = plan.choose_features(len(self._images), machine) | {"extractor_precision": "auto"}
+            chosen = {name: getattr(options, name) or value for name, value in usual.items()}
         return chosen
 
     def describe_vocabulary(self) -> str:

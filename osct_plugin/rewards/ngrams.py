@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from osct_plugin.devices import copy_on
+
 ORDERS = 4
 EVALUATION_SIGMA = 6.0
 NO_WORD = -1
@@ -128,7 +130,7 @@ class ReferenceNgrams:
             strict=True,
         )
         for order, (in_text, ngram, reference_ngram) in enumerate(orders):
-            idf = self._tables[order][1]
+            idf = copy_on(words.device, self._tables[order][1])
             # Sorted by n-gram and then by reference, the occurrences of each pair stand together.
             pairs = reference_ngram * (images * most) + slot_of_word[:, : reference_ngram.size(1)]
             pairs = pairs.masked_fill(reference_ngram == len(idf) - 1, -1).flatten().sort().values
@@ -138,11 +140,9 @@ class ReferenceNgrams:
 
     def _indices(self, words: Tensor) -> Iterator[Tensor]:
         """For each order, the index of the n-gram at each start. One that no reference has gets the last."""
-        if self._tables[0][0].device != words.device:
-            self._tables = [(keys.to(words.device), idf.to(words.device)) for keys, idf in self._tables]
         index = torch.zeros_like(words)
-        for order, (keys, _) in enumerate(self._tables):
-            last = words[..., order:]
+        for order, (stored_keys, _) in enumerate(self._tables):
+            keys, last = copy_on(words.device, stored_keys), words[..., order:]
             wanted = index[..., : last.size(-1)] * self._base + last
             found = torch.searchsorted(keys, wanted)
             index = torch.where((keys[found] == wanted) & (last != NO_WORD), found, len(keys) - 1)

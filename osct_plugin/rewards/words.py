@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from osct_plugin import limits
+from osct_plugin.devices import copy_on
 from osct_plugin.metrics.readability import BAD_ENDINGS
 from osct_plugin.rewards.ngrams import NO_WORD
 from osct_plugin.text.vocabulary import END, UNKNOWN, Vocabulary
@@ -52,12 +53,10 @@ class WordIds:
         """Whether the last word of each text (images, samples) is one like "with" or "a"."""
         counted = self._words_among(samples.tokens)
         is_last = counted & (counted.cumsum(dim=2) == counted.sum(dim=2, keepdim=True))
-        self._is_bad_ending = self._is_bad_ending.to(counted.device)
-        return (is_last & self._is_bad_ending[samples.tokens]).any(dim=2)
+        return (is_last & copy_on(counted.device, self._is_bad_ending)[samples.tokens]).any(dim=2)
 
     def _words_among(self, tokens: Tensor) -> Tensor:
-        self._is_word = self._is_word.to(tokens.device)
-        return self._is_word[tokens]
+        return copy_on(tokens.device, self._is_word)[tokens]
 
 
 class SegmentedWordIds(WordIds):

@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 _NO_REFERENCES = "The {} split lacks references, so it can only be generated."
 PRECISIONS: Any = ChoiceEnum(["auto", "bfloat16", "float32"])
+DECODINGS: Any = ChoiceEnum(["beam", "consensus"])
 
 
 @dataclass
@@ -52,6 +53,7 @@ class CaptioningConfig(PriorConfig, PacingConfig):
         "auto", "of training's matrix products; auto is bfloat16 where the hardware has it, else float32"
     )
     eager: bool = option(False, "train without the CUDA graph, the fused optimiser or automatic bfloat16")
+    decoding: DECODINGS = option("beam", "of fairseq-generate; consensus keeps the most typical of 64 draws")
     perplexity_lm: Optional[str] = option(None, "a KenLM model, for the perplexity of validation's texts")
 
 
@@ -68,6 +70,7 @@ class CaptioningTask(DecodingTask):
             self.features = FeatureFile(path)
         self.data_description = checkpoints.describe_data(folder)
         super().__init__(cfg, folder.vocabulary, self.data_description)
+        self.decoding = cfg.decoding
         self.examples = cache(folder.examples)
         folder.check_features(self.features)
         self._folder = folder

@@ -14,11 +14,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from osct_plugin.devices import has_fast_bfloat16
+from osct_plugin.errors import require
 from osct_plugin.priors.constraint import Constraint
 from osct_plugin.priors.repetition import Repetition
 from osct_plugin.priors.search import SearchHook, without_fillers
 from osct_plugin.rl import diagnostics
 from osct_plugin.tasks.adapter import dictionary_of
+from osct_plugin.tasks.consensus import ConsensusGenerator
 from osct_plugin.tasks.prior_options import Constraints
 from osct_plugin.text.vocabulary import PAD, Vocabulary
 
@@ -44,6 +46,7 @@ class DecodingTask(FairseqTask):
         self.frozen_dtype = torch.bfloat16 if on_gpu else torch.float32
         """Of a pretrained model's frozen weights."""
         self._dictionary = dictionary_of(vocabulary)
+        self.decoding = "beam"
 
     @cached_property
     def constraints(self) -> Constraints:
@@ -63,11 +66,17 @@ class DecodingTask(FairseqTask):
         return model
 
     def build_generator(self, models: list[Any], args: Any, **kwargs: Any) -> Any:
-        generator = super().build_generator(models, args, **kwargs)
         constraint = self.constraints.evaluation
         if args.no_repeat_ngram_size > 0:
             constraint = constraint or Constraint(self._dictionary)
             constraint = replace(constraint, rules=(*constraint.rules, Repetition(args.no_repeat_ngram_size)))
+        if self.decoding == "consensus" and not args.score_reference:
+            require(
+                len(models) == 1 and not (args.prefix_size or args.sampling or args.lm_path),
+                "--decoding consensus takes one model, and none of --prefix-size, --sampling and --lm-path.",
+            )
+            return ConsensusGenerator(self.vocabulary, constraint, args.nbest)
+        generator = super().build_generator(models, args, **kwargs)
         # The scorer of --score-reference searches nothing.
         if constraint and hasattr(generator, "repeat_ngram_blocker"):
             generator.repeat_ngram_blocker = SearchHook(constraint)

@@ -67,9 +67,14 @@ class Updater:
                 self._replayed = ReplayedPass(self._gradients, padding)
                 # A reward that makes texts runs on the host, between a graph that draws and one that learns.
                 self._replayed_draw = None if scorer.on_device else ReplayedPass(self._draw, _PADDING)
-        precision = str(self._autocast or weights.dtype).removeprefix("torch.")
-        self.description = f"{precision}, as a CUDA graph" if self._replayed else precision
         logger.info(f"updates run in {self.description}")
+
+    @property
+    def description(self) -> str:
+        precision = str(self._autocast or next(self._model.parameters()).dtype).removeprefix("torch.")
+        graphs = [graph for graph in (self._replayed, self._replayed_draw) if graph]
+        is_replayed = graphs and not any(graph.failed for graph in graphs)
+        return f"{precision}, as a CUDA graph" if is_replayed else precision
 
     def __call__(self, sample: dict[str, Any], ignore_grad: bool) -> tuple[Tensor, Any, dict[str, Any]]:
         """Add the batch's gradients to those of the target and of a tracking policy."""

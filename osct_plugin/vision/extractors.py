@@ -203,11 +203,16 @@ class Grid(Network):
         super().__init__(options, model, processor)
         _refuse(options, "a grid", "regions")
         self.identity["grid"] = options.grid or 3
-        if options.pooling == "max":
-            self.identity["pooling"] = "max"
+        if options.pooling in ("max", "summary"):
+            self.identity["pooling"] = options.pooling
+        require(
+            options.pooling != "summary" or getattr(model, "use_head", False),
+            f"{options.name} has no summary head, as SigLIP has. Leave out --pooling summary.",
+        )
 
     def __call__(self, pixels: Tensor) -> tuple[Tensor, None]:
-        states = self._run(pixels).last_hidden_state.float()
+        output = self._run(pixels)
+        states = output.last_hidden_state.float()
         if states.dim() == 4:
             return self._pool(states), None
         rows = columns = math.isqrt(states.size(1))
@@ -218,12 +223,13 @@ class Grid(Network):
         # A class token and any register tokens come before the patches.
         leading, patches = states.split([states.size(1) - rows * columns, rows * columns], dim=1)
         cells = self._pool(patches.transpose(1, 2).unflatten(2, (rows, columns)))
+        if self.identity.get("pooling") == "summary":
+            leading = output.pooler_output.float().unsqueeze(1)
         return torch.cat([leading[:, :1], cells], dim=1), None
 
     def _pool(self, maps: Tensor) -> Tensor:
-        pool: Any = (
-            functional.adaptive_max_pool2d if "pooling" in self.identity else functional.adaptive_avg_pool2d
-        )
+        takes_max = self.identity.get("pooling") == "max"
+        pool: Any = functional.adaptive_max_pool2d if takes_max else functional.adaptive_avg_pool2d
         return pool(maps, self.identity["grid"]).flatten(2).transpose(1, 2)
 
 

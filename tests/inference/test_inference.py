@@ -50,6 +50,21 @@ def test_a_checkpoint_alone_gives_fairseq_generates_words_with_its_prior(demo_ru
     assert free != found
 
 
+def test_consensus_gives_a_photo_one_text_in_any_batch_and_in_either_command(
+    demo_run, alone, tmp_path, capsys
+):
+    flags = ["--path", alone.model, "--decoding", "consensus", "--batch-size", 3, "--num-workers", 0]
+    command("fairseq-generate", demo_run / "data", *PLUGIN, *flags, "--results-path", tmp_path)
+    images = {image.id: image for image in DataFolder(demo_run / "data").examples("test")}
+    generated = HypothesisFile(tmp_path / "generate-test.txt").texts(References(images, []))
+    found = caption(capsys, alone.model, *alone.photos[::-1], "--decoding", "consensus", "--nbest", 3)[::-1]
+    words = [scored_words(record["caption"]) for record in found]
+    assert words == [scored_words(generated[key]) for key in images] != [*map(scored_words, alone.texts)]
+    assert all(len({one["caption"] for one in record["nbest"]}) == 3 for record in found)
+    with pytest.raises(UserError, match="Leave out --beam"):
+        caption(capsys, alone.model, alone.photos[0], "--decoding", "consensus", "--beam", 2)
+
+
 def test_from_python_with_paths_photos_and_features(demo_run, alone):
     model, first = CaptionModel(alone.model), DataFolder(demo_run / "data").examples("test")[0]
     features = FeatureFile(demo_run / "data/features.h5")[first.id]

@@ -8,7 +8,9 @@ from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 
+from osct_plugin.metrics.consensus import agreement
 from osct_plugin.metrics.names import BLEU
+from osct_plugin.metrics.overlap import ReferenceSet
 from osct_plugin.metrics.scores import Scorer
 from osct_plugin.sources.example import Example, References
 from osct_plugin.web.tally import tally
@@ -105,3 +107,9 @@ def test_raters_who_agree_on_an_image_do_not_narrow_the_interval():
     assert (once["win"][:2], tenfold["win less loss"][:2]) == ((60, 60), (200, 20))
     # The binomial interval for 60 of 100 is 60 ± 9.6.
     assert once["win"][2] == tenfold["win"][2] == pytest.approx([50.4, 69.6], abs=1)
+
+
+@given(st.lists(texts(0).map(str.split), min_size=2, max_size=6))
+def test_agreement_is_cider_against_the_other_texts_where_no_ngram_is_common(drawn):
+    others = ReferenceSet([drawn[:row] + drawn[row + 1 :] for row in range(len(drawn))], [[["x"]], [["y"]]])
+    assert agreement(drawn).tolist() == pytest.approx([others.cider(*one) for one in enumerate(drawn)])

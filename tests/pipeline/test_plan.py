@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from helpers import ROOT
 from osct_plugin import UserError
 from osct_plugin.pipeline.commands import stage_command
-from osct_plugin.pipeline.plan import DataSize, Machine, Wishes, choose_extractor, make_plan, rarest_token
+from osct_plugin.pipeline.plan import DataSize, Machine, Wishes, choose_features, make_plan, rarest_token
 
 TWO_CORES, EIGHT_GPUS = Machine(2), Machine(64, 8)
 
@@ -92,5 +92,5 @@ def test_a_model_may_be_named_with_or_without_its_size():
 
 
 def test_only_a_cpu_with_many_photos_gets_the_light_extractor():
-    light, usual = choose_extractor(120_000, TWO_CORES), choose_extractor(6000, TWO_CORES)
-    assert light != usual == choose_extractor(120_000, EIGHT_GPUS)
+    light, usual = choose_features(120_000, TWO_CORES), choose_features(6000, TWO_CORES)
+    assert light != usual == choose_features(120_000, EIGHT_GPUS)

@@ -214,6 +214,12 @@ def test_mistakes_stop_the_script_before_any_work(script, arguments, message):
     assert result.returncode != 0 and result.calls == [] and message in result.stderr
 
 
+def test_the_gpu_check_says_when_there_is_no_gpu():
+    env = {**os.environ, "PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run([ROOT / "scripts/gpu_check.sh"], env=env, capture_output=True, text=True)
+    assert result.returncode == 1 and "There is no GPU" in result.stderr and not result.stdout
+
+
 def test_setup_names_all_that_is_missing(tmp_path):
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
     shutil.copytree(ROOT / "hook", tmp_path / "hook")

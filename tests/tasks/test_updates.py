@@ -1,7 +1,10 @@
 """The tuned update against the eager one. Without a GPU, a stand-in graph computes each replay afresh."""
 
 import copy
+import io
+import pickle
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from helpers import TARGETS, batch, build, save_checkpoint
 from osct_plugin.compat.speed import fuse_optimiser
+from osct_plugin.errors import UserError
 from osct_plugin.rl import graphs
 from osct_plugin.tasks import updates
 
@@ -131,6 +135,69 @@ def test_a_failed_capture_leaves_the_eager_update(animals, flags, monkeypatch, c
     monkeypatch.setattr(graphs, "capture", refuse)
     torch.testing.assert_close(gradients_after(build(animals, *flags), [[0], [1], [2]], "cpu"), expected)
     assert caplog.text.count("without a CUDA graph") == 1
+
+
+def doubling(batch):
+    return [2 * batch["x"]], {}
+
+
+def test_a_graph_whose_first_replay_is_wrong_is_not_used(monkeypatch, caplog):
+    wrong = SimpleNamespace(replay=lambda: None), ([torch.zeros(3)], {})
+    monkeypatch.setattr(graphs, "capture", lambda run: wrong)
+    (gradient,), _ = graphs.ReplayedPass(doubling, {"x": (0, 0)})({"x": torch.ones(3)})
+    assert gradient.tolist() == [2, 2, 2] and "differs from an eager pass by 100%" in caplog.text
+
+
+def test_a_capture_that_lacks_memory_or_breaks_the_device_ends_the_run(monkeypatch):
+    def run_out(run):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(graphs, "capture", run_out)
+    with pytest.raises(UserError, match="Lower --batch-size"):
+        graphs.ReplayedPass(doubling, {"x": (0, 0)})({"x": torch.ones(3)})
+
+    failing = Mock(side_effect=RuntimeError("operation failed due to a previous error during capture"))
+    monkeypatch.setattr(graphs, "capture", failing)
+    works_once = Mock(side_effect=[([torch.ones(3)], {}), failing.side_effect])
+    with pytest.raises(UserError, match="again with --eager"):
+        graphs.ReplayedPass(works_once, {"x": (0, 0)})({"x": torch.ones(3)})
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_a_short_batch_never_runs_beside_the_graphs_memory(captures, device):
+    held = []
+
+    def compute(batch):
+        if len(batch["x"]) < 3:
+            held.append(replayed._graph or replayed._outputs)
+        return doubling(batch)
+
+    replayed = graphs.ReplayedPass(compute, {"x": (0, 0)})
+    for size in (3, 3, 2, 3):
+        assert replayed({"x": torch.ones(size)})[0][0].tolist() == [2] * size
+    assert held == [None] and len(captures) == 2
+
+
+@pytest.mark.parametrize("criterion", ["scst", "ngram_scst", "offpolicy_scst"])
+def test_an_update_never_waits_for_the_device_and_leaves_the_dataset_on_the_cpu(animals, flags, criterion):
+    """Tensors on the meta device have no values, so reading one would raise."""
+    own = flags if criterion == "offpolicy_scst" else ["--criterion", criterion]
+    run = build(animals, *own, "--repetition", "ban", "--samples", 6)
+    models = [run.model, *([run.task.behaviour.model] if run.task.behaviour else [])]
+    trained = [weights for model in models for weights in model.to("meta").parameters()]
+    sample = tree_map_only(torch.Tensor, lambda part: part.to("meta"), batch(run, [0, 1]))
+    loss, _, _ = run.criterion(run.model, sample)
+    assert all(gradient.is_meta for gradient in torch.autograd.grad(loss, trained))
+
+    stored = []
+
+    class Noting(pickle.Pickler):
+        def persistent_id(self, value):
+            if torch.is_tensor(value):
+                stored.append(value)
+
+    Noting(io.BytesIO()).dump(run.task.dataset("train"))
+    assert stored and all(tensor.is_cpu for tensor in stored)
 
 
 def test_bfloat16_gives_nearly_the_float32_gradient(animals):

@@ -68,6 +68,19 @@ def test_a_max_pooled_grid_of_whole_photos_at_their_own_sizes(tmp_path, kind):
     np.testing.assert_allclose(wide.features[-1], maps[:, 4:, 8:].amax(dim=(1, 2)).detach(), atol=1e-5)
 
 
+def test_siglips_summary_comes_before_its_grid(tmp_path):
+    model = network(tmp_path / "siglip", "siglip_vision_model")
+    pixels = torch.rand(1, 3, 64, 64)
+    (grid,), _ = build_extractor(ExtractorOptions(str(tmp_path / "siglip")))(pixels)
+    extractor = build_extractor(ExtractorOptions(str(tmp_path / "siglip"), pooling="summary"))
+    (regions,), _ = build_extractor(ExtractorOptions.recorded_in(extractor.identity))(pixels)
+    torch.testing.assert_close(regions, torch.cat([model((pixels - 0.5) / 0.25).pooler_output, grid]))
+
+    network(tmp_path / "vit", "vit")
+    with pytest.raises(UserError, match="no summary head"):
+        build_extractor(ExtractorOptions(str(tmp_path / "vit"), pooling="summary"))
+
+
 def timm_name(name):
     """The name that facebook/detr-resnet-50 has for a weight of the backbone."""
     name = re.sub(r"encoder\.stages\.(\d)\.layers", lambda match: f"layer{int(match[1]) + 1}", name)

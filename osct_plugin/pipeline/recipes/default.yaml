@@ -39,9 +39,10 @@ rate_when_tuning: 0.5
 rarest_token:
   words: [[0, 1], [2000, 2], [10000, 3], [25000, 5]]
   subwords: [[0, 2], [2000, 4], [10000, 6], [25000, 10]]
-extractor: google/siglip-base-patch16-224
-# Where that one would take a CPU hours.
-light_extractor: {name: facebook/dinov2-small, image_size: 168, from_photos_a_core: 10000}
+# Options of `osct prepare`. The light ones are for where the others would take a CPU hours.
+features: {extractor: google/siglip2-base-patch16-224, pooling: summary}
+light_features: {extractor: facebook/dinov2-small, image_size: 168}
+light_from_photos_a_core: 10000
 
 # Only for the first estimate of the time: a small model's speed on one core, in tokens of a batch a second.
 # The GPU's figure is a guess.
