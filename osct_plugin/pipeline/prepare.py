@@ -152,7 +152,7 @@ class Source:
         if self._imported:
             return self._imported.identity["name"] if self._imported.identity.get("captioner") else None
         name = options.extractor
-        return name if name and name != "patches" and is_captioner(name) else None
+        return name if name and is_captioner(name, options.image_size) else None
 
     def pretrained_vocabulary(self, name: str) -> Vocabulary:
         from osct_plugin.vision.captioners import answer_tokenizer

@@ -99,9 +99,11 @@ class TrainingData:
         if is_open:
             named = plan.captioner_for(sum(image.split == "train" for image in self._images))
         if named:
+            captioners.load_config(named)
             require(
-                options.extractor in (None, named) and not options.vocabulary,
-                f"{named} brings its own extractor and vocabulary. Leave out --extractor and --vocabulary.",
+                options.extractor in (None, named) and not (options.vocabulary or options.image_size),
+                f"{named} brings its own extractor and vocabulary. "
+                "Leave out --extractor, --image-size and --vocabulary.",
             )
             self._options = replace(
                 options, extractor=named, extractor_precision=options.extractor_precision or "auto"

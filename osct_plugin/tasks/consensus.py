@@ -31,7 +31,8 @@ class ConsensusGenerator:
     ) -> list[list[dict[str, Any]]]:
         """Each image's different texts, up to `nbest`, the most typical first."""
         (model,) = models
-        context = model.eval().context(sample["net_input"])
+        model.eval()
+        context = model.context(sample["net_input"])
         return [
             self._texts_of(model, {name: part[row : row + 1] for name, part in context.items()})
             for row in range(len(sample["net_input"]["features"]))

@@ -19,17 +19,20 @@ LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3")
 
 
 @transformers_quiet()
-def is_captioner(name: str) -> bool:
-    """Whether a model writes text, and is not just a vision model. It reads only the config."""
+def is_captioner(name: str, image_size: object = None) -> bool:
+    """Whether an extractor is a captioner's whole vision side. It reads only the config.
+
+    Of a model that osct cannot train, or at another size than its own, the vision tower alone gives a grid.
+    """
+    if image_size or name == "patches":
+        return False
     import transformers
 
     try:
         settings, _ = transformers.PretrainedConfig.get_config_dict(name)
     except (OSError, ValueError):
         return False
-    return "text_config" in settings and any(
-        kind.endswith("ForConditionalGeneration") for kind in settings.get("architectures") or ()
-    )
+    return settings.get("model_type") in FAMILIES
 
 
 @transformers_quiet()

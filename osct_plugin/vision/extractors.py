@@ -100,7 +100,8 @@ def build_extractor(options: ExtractorOptions) -> Extractor:
         raise UserError(f"--grid gives {limits.REGIONS:,} regions or more. Lower it.")
     if options.name == "patches":
         return Patches(options)
-    if options.recorded.get("captioner") if options.recorded else captioners.is_captioner(options.name):
+    recorded = options.recorded
+    if recorded.get("captioner") if recorded else captioners.is_captioner(options.name, options.image_size):
         return CaptionerVision(options)
     model, processor, detects = load_vision_model(options.name)
     return (Detector if detects else Grid)(options, model, processor)
@@ -259,7 +260,7 @@ class CaptionerVision(Extractor):
     """A pretrained captioner's vision tower and connector, whose regions are its language model's inputs."""
 
     def __init__(self, options: ExtractorOptions) -> None:
-        _refuse(options, "its own regions", "image_size", "grid", "pooling", "regions")
+        _refuse(options, "its own regions", "grid", "pooling", "regions")
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         # A caption is made in full precision, so that it is the one that the exported model writes.
         halved = options.precision == "auto" and has_fast_bfloat16(self._device) and not options.recorded

@@ -48,7 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/benchmark.sh", description=__doc__)
     add = parser.add_argument
     add("--json", action="store_true", help="print JSON instead of the table")
-    add("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
+    add("--workloads", nargs="+", choices=WORKLOADS, default=["captions", "paragraphs"])
     add("--methods", nargs="+", choices=METHODS, default=[*METHODS])
     add(
         "--updates", type=int, choices=range(1, 61), metavar="N", help="to time (default: 15, or 50 on a GPU)"
@@ -67,11 +67,12 @@ def run_workload(name: str, args: argparse.Namespace, on_gpu: bool, scratch: Pat
     print(f"Timing {name}", file=sys.stderr)
     write_workload(data, workload, IMAGES)
     batch = workload.gpu_batch if on_gpu else workload.cpu_batch
+    arch = "pretrained" if workload.captioner else f"meshed_transformer{size}"
     flags = {}
     with new_process() as process:
         for method in args.methods:
             own, behaviour = METHODS[method]
-            flags[method] = [*own.split(), "--arch", f"meshed_transformer{size}", "--batch-size", str(batch)]
+            flags[method] = [*own.split(), "--arch", arch, "--batch-size", str(batch)]
             if behaviour:
                 process.submit(
                     measure.save_untrained, data, behaviour + size, scratch / f"{method}.pt"

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from osct_plugin.data.writing import TextSummary, write_folder
 from osct_plugin.sources.example import Example
 from osct_plugin.sources.regions import FeatureSource, Regions
-from osct_plugin.text.vocabulary import WordVocabulary
+from osct_plugin.text.subwords import SubwordVocabulary
+from osct_plugin.text.vocabulary import Vocabulary, WordVocabulary
+from osct_plugin.vision import captioners
 
 WORDS = 10_000
 
@@ -21,11 +24,16 @@ class Workload:
     cpu_batch: int
     gpu_batch: int = 20
     regions: int = 50
+    captioner: str | None = None
+    """A pretrained model to time, which is a download."""
 
 
 WORKLOADS = {
     "captions": Workload(20, 2048, 5, cpu_batch=10),
     "paragraphs": Workload(100, 4096, 1, cpu_batch=2),
+    "pretrained": Workload(
+        20, 576, 5, cpu_batch=4, regions=64, captioner="HuggingFaceTB/SmolVLM-256M-Instruct"
+    ),
 }
 
 
@@ -46,7 +54,10 @@ def write_workload(path: Path, workload: Workload, images: int) -> None:
     noise = generator.standard_normal((workload.regions + 1000, workload.feature_width)).astype(np.float16)
     regions = [Regions(noise[row % 1000 :][: workload.regions]) for row in range(images)]
     shapes = [workload.regions] * images, workload.feature_width
-    features = FeatureSource({"name": "synthetic"}, *shapes, False, lambda start: iter(regions[start:]))
-    write_folder(
-        path, captioned, TextSummary(WordVocabulary(words.tolist()), workload.tokens, counts), features
-    )
+    identity: dict[str, Any] = {"name": "synthetic"}
+    vocabulary: Vocabulary = WordVocabulary(words.tolist())
+    if name := workload.captioner:
+        identity = {"name": name, "captioner": True, "revision": captioners.revision(name)}
+        vocabulary = SubwordVocabulary(captioners.answer_tokenizer(name), vocabulary.segmenter)
+    features = FeatureSource(identity, *shapes, False, lambda start: iter(regions[start:]))
+    write_folder(path, captioned, TextSummary(vocabulary, workload.tokens, counts), features)

@@ -229,10 +229,17 @@ def test_a_tuned_adapter_is_tuned_further_with_its_own_prompt(tiny, tuned, tmp_p
     assert first["arch"] == "pretrained" and f"--prompt '{PROMPT}'" in first["command"]
     write_start(tuned.checkpoint, DataFolder(tiny.data), tmp_path / "start.pt")
     before, after = (
-        CaptionModel(path, extractor=str(tiny.model)).nbest(tiny.photos[:1])
+        CaptionModel(path, extractor=str(tiny.model)).nbest(tiny.photos[:1], 2)
         for path in (tuned.checkpoint, tmp_path / "start.pt")
     )
     assert before == after
+
+
+@ONE_FAMILY
+def test_with_an_image_size_a_captioner_is_only_a_vision_model(tiny):
+    assert captioners.is_captioner(str(tiny.model)) and not captioners.is_captioner(str(tiny.model), 64)
+    with pytest.raises(UserError, match="Leave out --extractor, --image-size"):
+        osct_plugin.train(tiny.folder / "captions.json", model=str(tiny.model), image_size=64, dry_run=True)
 
 
 def test_a_model_that_cannot_share_a_prefix_is_refused_by_name(tmp_path):
