@@ -15,6 +15,7 @@ from playwright.sync_api import sync_playwright
 import osct_plugin.register  # noqa: F401
 from helpers import HOSTILE, PLUGIN, osct, train, trained, write_animals
 from osct_plugin.cli.main import main
+from osct_plugin.compat.patches import hide_broken_torchaudio
 from osct_plugin.files import write_csv
 from programs import command, compose_faster
 
@@ -22,6 +23,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 compose_faster()
+hide_broken_torchaudio()
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,8 @@ FIXTURE = ROOT / "tests/fixtures/release1"
 def test_commands_flags_defaults_and_exported_names_remain():
     before, now = json.loads((FIXTURE / "interface.json").read_text()), interface.describe()
     assert len(before) > 200
+    # A flag may gain a choice.
+    now["osct prepare --pooling"][-1].remove("summary")
     assert {name: now.get(name) for name in before} == before
 
 

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib
 import os
+import sys
 import types
 from importlib.machinery import FileFinder
 from pathlib import Path
@@ -44,6 +45,14 @@ def restore_find_module() -> None:
 def show_hydra_errors() -> None:
     """hydra's own error printer crashes on Python 3.10 and later, which hides the real error."""
     os.environ.setdefault("HYDRA_FULL_ERROR", "1")
+
+
+def hide_broken_torchaudio() -> None:
+    """fairseq installs torchaudio, which fails beside some torch builds, and transformers 5.20 imports it."""
+    try:
+        importlib.import_module("torchaudio")
+    except (ImportError, OSError):
+        sys.modules["torchaudio"] = None  # type: ignore[assignment]
 
 
 def import_plugin_by_name() -> None:

@@ -65,7 +65,8 @@ class GruCaptioner(Captioner):
     @classmethod
     def build_model(cls, cfg: RecurrentConfig, task: Any) -> "GruCaptioner":
         encoder = PoolingEncoder(task.feature_width, cfg.width, cfg.dropout)
-        return cls(encoder, GruDecoder(cfg, task.target_dictionary, task.max_length, task.tokens_in_use))
+        tokens_in_use = getattr(task, "tokens_in_use", None)
+        return cls(encoder, GruDecoder(cfg, task.target_dictionary, task.max_length, tokens_in_use))
 
 
 register_sizes("gru_captioner", GruCaptioner, **RECURRENT_SIZES)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from osct_plugin.compat.patches import hide_broken_torchaudio
 from osct_plugin.errors import UserError
 
 _RESNET_DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
@@ -16,6 +17,7 @@ _RESNET_DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
 @contextmanager
 def transformers_quiet() -> Iterator[None]:
     """Loading half of a model, as we do, makes transformers list all the weights that it did not use."""
+    hide_broken_torchaudio()
     from transformers import logging
 
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

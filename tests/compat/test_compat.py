@@ -62,6 +62,12 @@ def no_inherited_patch(monkeypatch):
     monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
 
 
+def test_a_torchaudio_that_cannot_load_counts_as_absent(tmp_path):
+    (tmp_path / "torchaudio.py").write_text("raise OSError('built for another torch')")
+    hide = "from osct_plugin.compat import patches; patches.hide_broken_torchaudio()"
+    python(f"{hide}; import importlib.util; assert not importlib.util.find_spec('torchaudio')", tmp_path)
+
+
 def test_every_check_passes_with_the_patches(tmp_path):
     python("\n".join(code for code, _ in CHECKS.values()), tmp_path)
 

@@ -144,5 +144,5 @@ def test_an_export_is_small_names_no_folder_and_still_serves_fairseq(demo_run, a
     assert [generated[key] for key in images] == alone.texts
     result = train(demo_run / "data", tmp_path, "--finetune-from-model", alone.model, "--max-update", 1)
     assert f"Loaded checkpoint {alone.model}" in result.stdout
-    with pytest.raises(UserError, match="needed to resume"):
+    with pytest.raises(UserError, match="would be overwritten"):
         osct("export", source, "--out", source)

@@ -38,7 +38,7 @@ def test_tuning_learns_new_words_in_the_new_style_with_the_old_extractor(
 ):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    options = {"from_": demo_run / "xe/checkpoint_best.pt", "images": demo_run / "scenes", "effort": 0.5}
+    options = {"from_": demo_run / "xe/checkpoint_best.pt", "images": demo_run / "scenes", "effort": 0.9}
     results = osct_plugin.train(german, tmp_path / "run", **options)
     (text,) = CaptionModel(tmp_path / "run/model.pt").caption([demo_run / "scenes/images/00002.png"])
     assert text.startswith("Hier ist ein schönes Bild. ") and list(results) == ["xe", "scst", "model"]

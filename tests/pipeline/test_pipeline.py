@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -50,8 +51,10 @@ def test_a_run_survives_a_kill_and_a_ctrl_c_and_ends_with_all_it_promised(scenes
     arguments = ["train", scenes, "--out", run, *FLAGS]
     for stop, reached in (signal.SIGKILL, "xe/history.jsonl"), (signal.SIGINT, "offpolicy/train.log"):
         program = [Path(sys.executable).with_name("osct"), *arguments]
+        # A shell's background jobs ignore Ctrl-C, and pass that on.
+        heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
         with subprocess.Popen(
-            program, env=os.environ | ENVIRONMENT, stderr=subprocess.PIPE, text=True
+            program, env=os.environ | ENVIRONMENT, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c
         ) as process:
             wait_until((run / reached).exists)
             with pytest.raises(UserError, match="Another `osct train` is using"), RunFolder(run).locked():

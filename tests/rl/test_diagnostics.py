@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from osct_plugin.rl.diagnostics import Monitor, figures, policy_sums, sample_sums
+from osct_plugin.rl.diagnostics import Monitor, figures, policy_sums, sample_sums, term_sums
 from osct_plugin.text.vocabulary import END, PAD
 
 
@@ -14,7 +14,7 @@ def sums():
     )
     entropy, kl = torch.tensor([0.5, 1.5, 9.0]), torch.tensor([0.25, 0.0, 9.0])
     live, weight = torch.tensor([True, True, False]), torch.tensor([3.0, 1.0, 0.0])
-    sums = sample_sums(tokens, rewards, baseline, torch.zeros(2, 2) > 0)
+    sums = sample_sums(tokens, rewards, baseline) | term_sums({"bad_endings": torch.zeros(2, 2) > 0})
     sums |= policy_sums(entropy, kl, live, weight)
     return {name: float(value) for name, value in sums.items()}
 

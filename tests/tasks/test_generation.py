@@ -81,7 +81,7 @@ def test_fairseqs_own_rules_come_before_the_prior(animals):
 def test_generated_text_scores_what_validation_logged(animals, arpa, tmp_path):
     # So brief a training leaves repeats, bad endings and new texts.
     flags = ["--lr", "5e-3", "--max-update", 35, "--perplexity-lm", arpa, "--batch-size-valid", 7]
-    result = train(animals, tmp_path, *flags, arch="show_tell_tiny")
+    result = train(animals, tmp_path, *flags, "--precision", "float32", arch="show_tell_tiny")
     flags = ["--path", tmp_path / "checkpoint_last.pt", "--gen-subset", "valid", "--beam", 1]
     command("fairseq-generate", animals, *PLUGIN, *flags, "--results-path", tmp_path)
     flags = ["--hypotheses", tmp_path / "generate-valid.txt", "--perplexity-lm", arpa, "--json"]
