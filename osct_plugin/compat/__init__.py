@@ -22,6 +22,7 @@ def after_fairseq_import() -> None:
     patches.restore_numpy_long()
     patches.copy_checkpoints_atomically()
     patches.explain_failed_saves()
+    patches.keep_restored_meters_running()
 
 
 def import_fairseq_quietly() -> None:

@@ -121,6 +121,19 @@ def explain_failed_saves() -> None:
     checkpoint_utils.torch_persistent_save = save
 
 
+def keep_restored_meters_running() -> None:
+    """After resuming within an epoch, fairseq's count of updates and its clock stand still."""
+    from fairseq.logging import metrics
+
+    load_state_dict = metrics.load_state_dict
+
+    def load_and_activate(state_dict: dict[str, Any]) -> None:
+        load_state_dict(state_dict)
+        metrics._active_aggregators["default"] = metrics._aggregators["default"]
+
+    metrics.load_state_dict = load_and_activate
+
+
 def explain_divergence() -> None:
     """After a gradient of NaN, fairseq runs the batch again to log every layer, and then crashes."""
     from fairseq import nan_detector

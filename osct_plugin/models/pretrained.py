@@ -98,7 +98,7 @@ class PretrainedDecoder(CaptionDecoder):
         )
         self._regions_an_image = self._prompt_ids(1).count(self._image_token)
 
-        language_model = vars(self)["language_model"] = model.get_decoder().eval()
+        language_model = self.__dict__["language_model"] = model.get_decoder().eval()
         transformers.AttentionInterface.register(shared_prefix.NAME, shared_prefix.attention)
         language_model.set_attn_implementation(shared_prefix.NAME)
         for layer in language_model.modules():
@@ -113,8 +113,8 @@ class PretrainedDecoder(CaptionDecoder):
 
     def forget_adapter(self) -> None:
         """Become the untuned model."""
-        for matrix in self.adapter:
-            nn.init.zeros_(matrix.weight)
+        for weights in self.adapter.parameters():
+            nn.init.zeros_(weights)
 
     def context(self, encoded: Tensors) -> Tensors:
         """Run the prompt but for its last token, which is each text's first input."""

@@ -42,6 +42,13 @@ except KeyboardInterrupt:
     pass
 assert pathlib.Path("last.pt").read_text() == "whole"
 """
+RESTORED_METERS = """
+from fairseq import metrics
+metrics.log_scalar("num_updates", 1, weight=0)
+metrics.load_state_dict(metrics.state_dict())
+metrics.log_scalar("num_updates", 2, weight=0)
+assert metrics.get_meter("default", "num_updates").val == 2
+"""
 CHECKS = {
     "hash_config_dataclasses": ("import hydra.conf", (3, 11)),
     "restore_find_module": ("from hydra.core.plugins import Plugins; Plugins.instance()", (3, 12)),
@@ -50,6 +57,7 @@ CHECKS = {
     "allow_namespace_in_checkpoints": (NAMESPACE, (3, 10)),
     "restore_numpy_long": (NUMPY_LONG, (3, 11)),
     "copy_checkpoints_atomically": (KILLED_COPY, (3, 10)),
+    "keep_restored_meters_running": (RESTORED_METERS, (3, 10)),
 }
 
 

@@ -49,7 +49,7 @@ def wait_until(holds):
 def test_a_run_survives_a_kill_and_a_ctrl_c_and_ends_with_all_it_promised(scenes, tmp_path, capsys):
     run = tmp_path / "my run"
     arguments = ["train", scenes, "--out", run, *FLAGS]
-    for stop, reached in (signal.SIGKILL, "xe/history.jsonl"), (signal.SIGINT, "offpolicy/train.log"):
+    for stop, reached in (signal.SIGKILL, "xe/checkpoint_last.pt"), (signal.SIGINT, "offpolicy/train.log"):
         program = [Path(sys.executable).with_name("osct"), *arguments]
         # A shell's background jobs ignore Ctrl-C, and pass that on.
         heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
