@@ -258,6 +258,12 @@ def test_a_hugging_face_dataset_as_it_downloads(tmp_path, own_name):
         assert example.references[0] == f"Shade {Image.open(example.images[0]).getpixel((0, 0))[0] // 30}."
 
 
+def test_a_spreadsheets_empty_rows_in_parquet_are_passed_over(tmp_path):
+    table = pyarrow.table({"image": ["a.jpg", "", None], "caption": ["A cat.", "", None]})
+    parquet.write_table(table, tmp_path / "a.parquet")
+    assert [one.references for one in read_captions(tmp_path / "a.parquet")] == [["A cat."]]
+
+
 def test_a_broken_parquet_file_is_named(write):
     with pytest.raises(UserError, match=r"a\.parquet as Parquet"):
         read_captions(write("a.parquet", "<html>"))
