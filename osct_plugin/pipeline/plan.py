@@ -204,7 +204,7 @@ def make_plan(data: DataSize, machine: Machine, wishes: Wishes, size_flags: Sequ
     stages = _share_out(stages, wishes.effort * _minutes(stages))
     estimate = _minutes(stages)
     if wishes.minutes is None:
-        return Plan(warm_start.arch, estimate, stages, reasons)
+        return Plan(warm_start.arch, estimate, [*map(planner.regularised, stages)], reasons)
     if (
         wishes.recipe == "default"
         and behaviour.name in [stage.name for stage in stages]
@@ -213,7 +213,8 @@ def make_plan(data: DataSize, machine: Machine, wishes: Wishes, size_flags: Sequ
         # A behaviour policy that is no fair captioner yet draws samples that teach nothing.
         stages = _share_out([warm_start, on_policy], wishes.effort * _minutes([warm_start, on_policy]))
         reasons.append("RL is on-policy, since the budget has no room to train a behaviour policy.")
-    return Plan(warm_start.arch, wishes.minutes, _fit_to_budget(stages, wishes.minutes), reasons)
+    stages = _fit_to_budget(stages, wishes.minutes)
+    return Plan(warm_start.arch, wishes.minutes, [*map(planner.regularised, stages)], reasons)
 
 
 class _Planner:
@@ -246,9 +247,10 @@ class _Planner:
         items = getattr(self.data, unit)
         scale = items / self.usual[unit]
 
-        # Less data gets smaller batches and more epochs. More data fills the GPUs.
+        # Less data gets more epochs. It and less effort get smaller batches. More data fills the GPUs.
         ranks = max(1, self.machine.gpus)
-        growth = min(max(math.sqrt(scale), 0.25 if role != "rl" else 0.5), ranks)
+        work = scale * min(1, self.wishes.effort)
+        growth = min(max(math.sqrt(work), 0.25 if role != "rl" else 0.5), ranks)
         batch_size = ranks * math.ceil(round(usual["batch_size"] * growth) / ranks)
         rate = float(usual["rate"]) * sizing["rate"] * math.sqrt(min(growth, 1 if size != "full" else 4))
         if self.wishes.from_ and role == "warm_start":
@@ -259,8 +261,6 @@ class _Planner:
 
         if role != "rl":
             flags = ("--criterion", "cross_entropy", "--repetition", self.usual["repetition"])
-        if "feature_noise" in usual:
-            flags += ("--feature-noise", str(usual["feature_noise"]))
         updates_an_epoch = math.ceil(items / batch_size)
         updates = max(FEWEST_UPDATES, round(epochs * updates_an_epoch))
         return Stage(
@@ -274,6 +274,17 @@ class _Planner:
             minutes=updates * self._seconds_an_update(role, size, batch_size) / 60,
             flags=[*flags, *usual.get("flags", []), *_OPTIMISER],
         )
+
+    def regularised(self, stage: Stage) -> Stage:
+        """Dropout and noise keep a stage from learning its photos by heart. A short one they only slow."""
+        usual = self.usual[stage.role]
+        if self.wishes.recipe == "paper":
+            return stage
+        if stage.role != "rl" and stage.epochs < self.recipe["dropout_from_epochs"]:
+            return replace(stage, flags=[*stage.flags, "--dropout", "0"])
+        if "feature_noise" in usual and stage.epochs >= self.recipe["noise_from_epochs"]:
+            return replace(stage, flags=[*stage.flags, "--feature-noise", str(usual["feature_noise"])])
+        return stage
 
     def paper_stage(self, family: str, size: str) -> Stage:
         """The RL of Yan et al., at their batch size and fixed rate, and for no more than their epochs."""

@@ -94,3 +94,11 @@ def test_a_model_may_be_named_with_or_without_its_size():
 def test_only_a_cpu_with_many_photos_gets_the_light_extractor():
     light, usual = choose_features(120_000, TWO_CORES), choose_features(6000, TWO_CORES)
     assert light != usual == choose_features(120_000, EIGHT_GPUS)
+
+
+def test_only_long_stages_get_dropout_and_feature_noise():
+    usual, short = (make_plan(captions(6000), TWO_CORES, Wishes(effort=effort)) for effort in (1, 0.1))
+    assert ["--feature-noise" in stage.flags for stage in usual.stages] == [False, False, True]
+    assert not any("--feature-noise" in stage.flags for stage in short.stages)
+    assert not any("--dropout" in stage.flags for stage in usual.stages)
+    assert ["--dropout" in stage.flags for stage in short.stages] == [True, True, False]

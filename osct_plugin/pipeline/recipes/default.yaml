@@ -20,6 +20,9 @@ paragraphs:
   warm_start: {epochs: 5, batch_size: 16, rate: 3e-3, flags: [--weight-decay, "0.1"]}
   behaviour: {epochs: 3, batch_size: 16, rate: 4e-3}
   rl: {epochs: 1.5, batch_size: 10, rate: 2e-4}
+# Shorter stages go without: cross-entropy's dropout, and RL's noise.
+dropout_from_epochs: 2
+noise_from_epochs: 4
 
 # `rate` multiplies the rates above. `cost` is an update's time, beside the small model's.
 sizes:
