@@ -19,14 +19,12 @@ def stage_command(
     """`minutes` replaces the stage's share of a budget, once the earlier stages have shown what is left."""
     # fairseq's batch size is each rank's. The plan's total holds, even on another machine than it was for.
     ranks = max(count for count in range(1, max(1, gpus) + 1) if stage.batch_size % count == 0)
-    # With fewer updates than this between them, validations would take more time than training.
-    validations = max(1, min(VALIDATIONS, stage.updates // 15))
     options = {
         "lr": stage.rate,
         "batch-size": stage.batch_size // ranks,
         "distributed-world-size": ranks,
         "max-update": stage.updates,
-        "validations": min(validations, 4) if stage.role == "behaviour" else validations,
+        "validations": _validations(stage),
         "stall": STALL[stage.role],
         "seed": wishes.seed,
     }
@@ -61,6 +59,12 @@ def stage_command(
         ),
         *("--log-format", "simple", "--log-interval", "50"),
     ]
+
+
+def _validations(stage: Stage) -> int:
+    """Few enough that they take less time than the updates do."""
+    affordable = min(stage.updates // 15, max(4, round(stage.epochs), round(6 * stage.minutes)))
+    return max(1, min(4 if stage.role == "behaviour" else VALIDATIONS, affordable))
 
 
 def _argument(path: Path) -> str:

@@ -332,11 +332,11 @@ def _minutes(stages: list[Stage]) -> float:
 def _share_out(stages: list[Stage], minutes: float) -> list[Stage]:
     """Stretch or shorten the stages to this estimated time.
 
-    RL learns little from a poor start, so the stages before it keep their length until they take two thirds.
+    RL learns little from a poor start, so the stages before it keep their length until they take half.
     """
     *before, rl = stages
     proportional = minutes * _minutes(before) / _minutes(stages)
-    minutes_before = max(proportional, min(_minutes(before), minutes * 2 / 3))
+    minutes_before = max(proportional, min(_minutes(before), minutes / 2))
     scales = [minutes_before / _minutes(before)] * len(before) + [(minutes - minutes_before) / rl.minutes]
     return [
         replace(
