@@ -9,6 +9,7 @@ from fairseq.data import Dictionary
 from fairseq.dataclass import FairseqDataclass
 from fairseq.models import register_model
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from osct_plugin import devices
@@ -127,12 +128,23 @@ class PretrainedDecoder(CaptionDecoder):
         embedded = embedded.masked_scatter(
             (ids == self._image_token).unsqueeze(2), regions[encoded["present"]].to(embedded.dtype)
         )
+        # Padding one example's images to another's number would cost whole passes of the model.
+        rows = [embedded[row, None, : len(prompt) - 1] for row, prompt in enumerate(prompts)]
+        memories = [self._read_prefix(part) for part in ([embedded] if len({*counts}) == 1 else rows)]
+        memory = {
+            name: torch.cat(
+                [functional.pad(one[name], (0, 0, 0, ids.size(1) - one[name].size(2))) for one in memories]
+            )
+            for name in memories[0]
+        }
+        first = torch.stack([prompt[-1] for prompt in prompts]).to(device)
+        return memory | {"present": ids >= 0, "first": first}
+
+    def _read_prefix(self, embedded: Tensor) -> Tensors:
+        """Each layer's keys and values (examples, heads, length, head width)."""
         prefix = shared_prefix.PrefixPass()
         self.language_model(inputs_embeds=embedded, use_cache=False, osct=prefix)
-        return prefix.memory | {
-            "present": ids >= 0,
-            "first": torch.stack([prompt[-1] for prompt in prompts]).to(device),
-        }
+        return prefix.memory
 
     def teacher_forced(self, previous: Tensor, context: Tensors, packing: Packing) -> Tensor:
         return self._run(previous, shared_prefix.TextPass(context, packing))

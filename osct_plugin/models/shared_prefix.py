@@ -34,7 +34,7 @@ def attention(
 
 
 class PrefixPass:
-    """Plain causal attention over right-padded prefixes, which keeps each layer's keys and values."""
+    """Plain causal attention over prefixes of one length, which keeps each layer's keys and values."""
 
     def __init__(self) -> None:
         self.memory: Tensors = {}
