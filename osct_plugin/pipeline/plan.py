@@ -27,6 +27,12 @@ class DataSize:
     mean_length: float
     max_length: int
 
+    @property
+    def kind(self) -> str:
+        """A few long texts among short ones do not make paragraphs."""
+        is_short = self.mean_length < recipes.load("default")["shortest_mean_paragraph"]
+        return "captions" if is_short else kind_of_text(self.max_length)
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -118,7 +124,7 @@ def make_pretrained_plan(
         wishes.recipe == "default",
         "--recipe paper is for a model from scratch. Give --model meshed_transformer.",
     )
-    recipe, kind = recipes.load("pretrained"), kind_of_text(data.max_length)
+    recipe, kind = recipes.load("pretrained"), data.kind
     ranks = max(1, machine.gpus)
     batch_size = ranks * math.ceil(recipe["batch_size"] / ranks)
     prompt = (
@@ -198,7 +204,7 @@ def make_plan(data: DataSize, machine: Machine, wishes: Wishes, size_flags: Sequ
         reasons = [
             f"Model: {wishes.from_}, a {warm_start.arch}. RL is on-policy, since a new GRU would lag it."
         ]
-    if kind_of_text(data.max_length) == "paragraphs":
+    if data.kind == "paragraphs":
         reasons.append("The texts are long, so the model may not repeat a trigram.")
 
     stages = _share_out(stages, wishes.effort * _minutes(stages))
@@ -221,7 +227,7 @@ class _Planner:
     def __init__(self, data: DataSize, machine: Machine, wishes: Wishes) -> None:
         self.data, self.machine, self.wishes = data, machine, wishes
         self.recipe = recipes.load("default")
-        self.usual = self.recipe[kind_of_text(data.max_length)]
+        self.usual = self.recipe[data.kind]
 
     def choose_model(self) -> tuple[str, str, str]:
         """The architecture, its size, and why that size."""

@@ -102,3 +102,10 @@ def test_only_long_stages_get_dropout_and_feature_noise():
     assert not any("--feature-noise" in stage.flags for stage in short.stages)
     assert not any("--dropout" in stage.flags for stage in usual.stages)
     assert ["--dropout" in stage.flags for stage in short.stages] == [True, True, False]
+
+
+def test_a_few_long_texts_do_not_make_captions_paragraphs():
+    usual, with_outliers = (
+        make_plan(DataSize(300, 1500, 13, limit), TWO_CORES, Wishes()) for limit in (27, 70)
+    )
+    assert with_outliers == usual

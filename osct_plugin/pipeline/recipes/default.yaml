@@ -1,8 +1,9 @@
 # What `osct train` plans from. These settings suit a small model and `photos` training photos on a CPU.
 # pipeline/plan.py scales them to other data and machines.
 
-# Texts whose length limit is above this many tokens count as paragraphs.
+# Texts whose length limit is above this many tokens count as paragraphs, unless their mean is below the second.
 longest_caption: 50
+shortest_mean_paragraph: 25
 
 # Cross-entropy counts its batches and epochs in references, and RL in photos.
 captions:
