@@ -64,6 +64,8 @@ class CaptionDecoder(models.FairseqIncrementalDecoder):
     banned: Tensor
     is_frozen = False
     """Whether all but an adapter is fixed, the output layer too, in a precision that was chosen for it."""
+    shares_prefixes = False
+    """Whether it takes a `Packing.sharing`, which needs it to go through `pack` and `unpack` alone."""
 
     def __init__(self, dictionary: Dictionary, max_length: int, output: Any) -> None:
         super().__init__(dictionary)

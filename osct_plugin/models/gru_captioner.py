@@ -15,6 +15,8 @@ from osct_plugin.models.tokens_in_use import OutputInUse, RowsInUse
 
 
 class GruDecoder(CaptionDecoder):
+    shares_prefixes = True
+
     def __init__(
         self, cfg: RecurrentConfig, dictionary: Dictionary, max_length: int, tokens_in_use: list[int] | None
     ) -> None:

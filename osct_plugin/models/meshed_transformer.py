@@ -141,6 +141,7 @@ class MeshedLayer(nn.Module):
 
 class MeshedDecoder(CaptionDecoder):
     positions: Tensor
+    shares_prefixes = True
 
     def __init__(self, cfg: MeshedConfig, dictionary: Dictionary, max_length: int) -> None:
         super().__init__(dictionary, max_length, linear(cfg.width, len(dictionary), bias=False))

@@ -1,8 +1,9 @@
-"""Leaving padding and finished rows out of the arithmetic."""
+"""Leaving padding, finished rows and repeated prefixes out of the arithmetic."""
 
 from dataclasses import dataclass
 from math import prod
 
+import torch
 from torch import Tensor
 
 from osct_plugin import devices
@@ -18,6 +19,8 @@ class Packing:
     shape: tuple[int, ...]
     index: Tensor | None = None
     """The tokens' places in the flattened grid. `None` means every place."""
+    rows: Tensor | None = None
+    """If places share their work, the token that stands for each place in the flattened grid."""
 
     @classmethod
     def of(cls, mask: Tensor) -> "Packing":
@@ -29,13 +32,34 @@ class Packing:
             kept = kept | ((~kept).cumsum(dim=0) <= spare)
         return cls(tuple(mask.shape), kept.nonzero().squeeze(1))
 
+    @classmethod
+    def sharing(cls, mask: Tensor, same_prefix: Tensor) -> "Packing":
+        """As `of`, but where samples of an image have the same words so far, only the first is computed.
+
+        Args:
+            same_prefix: (images, samples, samples, length), for each pair of samples.
+        """
+        first = same_prefix.byte().argmax(dim=2)
+        distinct = mask & (first == torch.arange(mask.size(1)).unsqueeze(1))
+        packing = cls.of(distinct)
+        if packing.index is None or distinct.equal(mask):
+            return packing
+        rows = packing.unpack(torch.arange(len(packing.index))).gather(1, first)
+        return cls(packing.shape, packing.index, rows.flatten())
+
+    def repack(self, packed: Tensor, other: "Packing") -> Tensor:
+        """Equals `other.pack(self.unpack(packed))`, for two packings of one mask."""
+        return packed if self.rows is None else packed.index_select(0, other.pack(self.rows.view(self.shape)))
+
     def pack(self, grid: Tensor) -> Tensor:
         """(images, samples, length, ...) to (tokens, ...)."""
         flat = grid.flatten(0, 2)
         return flat if self.index is None else flat.index_select(0, self.index)
 
     def unpack(self, packed: Tensor) -> Tensor:
-        """(tokens, ...) to (images, samples, length, ...), with zeros in the places that were left out."""
-        if self.index is not None:
+        """(tokens, ...) to (images, samples, length, ...). Padding gets zeros or, under sharing, any token."""
+        if self.rows is not None:
+            packed = packed.index_select(0, self.rows)
+        elif self.index is not None:
             packed = packed.new_zeros(prod(self.shape), *packed.shape[1:]).index_copy_(0, self.index, packed)
         return packed.unflatten(0, self.shape)

@@ -78,7 +78,7 @@ class PretrainedDecoder(CaptionDecoder):
     The rest stays in evaluation mode, which switches off the dropout that such models call as a function.
     """
 
-    is_frozen = True
+    is_frozen = shares_prefixes = True
 
     def __init__(
         self, cfg: PretrainedConfig, name: str, dtype: torch.dtype, dictionary: Dictionary, max_length: int
@@ -128,15 +128,8 @@ class PretrainedDecoder(CaptionDecoder):
         embedded = embedded.masked_scatter(
             (ids == self._image_token).unsqueeze(2), regions[encoded["present"]].to(embedded.dtype)
         )
-        # Padding one example's images to another's number would cost whole passes of the model.
-        rows = [embedded[row, None, : len(prompt) - 1] for row, prompt in enumerate(prompts)]
-        memories = [self._read_prefix(part) for part in ([embedded] if len({*counts}) == 1 else rows)]
-        memory = {
-            name: torch.cat(
-                [functional.pad(one[name], (0, 0, 0, ids.size(1) - one[name].size(2))) for one in memories]
-            )
-            for name in memories[0]
-        }
+        lengths = [len(prompt) - 1 for prompt in prompts]
+        memory = self._read_prefix(embedded) if len({*lengths}) == 1 else self._read_each(embedded, lengths)
         first = torch.stack([prompt[-1] for prompt in prompts]).to(device)
         return memory | {"present": ids >= 0, "first": first}
 
@@ -145,6 +138,16 @@ class PretrainedDecoder(CaptionDecoder):
         prefix = shared_prefix.PrefixPass()
         self.language_model(inputs_embeds=embedded, use_cache=False, osct=prefix)
         return prefix.memory
+
+    def _read_each(self, embedded: Tensor, lengths: list[int]) -> Tensors:
+        """Padding one example's images to another's number would cost whole passes of the model."""
+        memories = [self._read_prefix(embedded[row, None, :length]) for row, length in enumerate(lengths)]
+        return {
+            name: torch.cat(
+                [functional.pad(one[name], (0, 0, 0, max(lengths) - one[name].size(2))) for one in memories]
+            )
+            for name in memories[0]
+        }
 
     def teacher_forced(self, previous: Tensor, context: Tensors, packing: Packing) -> Tensor:
         return self._run(previous, shared_prefix.TextPass(context, packing))

@@ -20,9 +20,18 @@ class Policy:
     context: dict[str, Tensor]
     temperature: float
 
+    @property
+    def shares_prefixes(self) -> bool:
+        """On a GPU, finding the samples that start alike would make the host wait."""
+        return self.decoder.shares_prefixes and self.decoder.banned.is_cpu
+
     def logits(self, tokens: Tensor, packing: Packing) -> Logits:
         """One teacher-forced pass over texts (images, samples, length), to logits (tokens, vocabulary)."""
-        hidden = self.decoder.hidden_states(tokens, self.context, packing)
+        shared = packing
+        if self.shares_prefixes:
+            differs = (tokens.unsqueeze(1) != tokens.unsqueeze(2)).long()
+            shared = Packing.sharing(tokens != PAD, differs.cumsum(dim=3) == differs)
+        hidden = shared.repack(self.decoder.hidden_states(tokens, self.context, shared), packing)
         return logits_of(self.decoder, hidden / self.temperature, self.decoder.policy_bias(self.temperature))
 
 

@@ -24,7 +24,8 @@ BLOCK = 64
 def roll_out(policy: Policy, sampled: int, greedy: bool, constraint: "Constraint | None" = None) -> Tensor:
     """Draw `sampled` texts for each image and then, if `greedy`, its greedy text, all in one batch.
 
-    On a CPU finished rows are dropped. Elsewhere every shape is fixed, so that the loop can be captured.
+    On a CPU finished rows are dropped, and rows that start alike are computed once. Elsewhere every shape is
+    fixed, so that the loop can be captured.
 
     Returns:
         Tokens (images, sampled + greedy, length), padded after the end token. A cut text has no end token.
@@ -44,10 +45,16 @@ def _steps(policy: Policy, sampled: int, greedy: bool, constraint: "Constraint |
     state = decoder.start(context, rows)
     texts = [previous]
     prior_memory: dict[str, Any] = {}
+    may_share = policy.shares_prefixes and rows > 1
+    same_prefix = unfinished.unsqueeze(1) & unfinished.unsqueeze(2)
     for position in range(decoder.max_length):
-        packing = Packing.of(unfinished)
-        hidden = decoder.step(previous, position, context, state, packing)
-        logits = decoder.policy_logits(hidden, policy.temperature).float()
+        packing = shared = Packing.of(unfinished)
+        if may_share:
+            same_prefix &= previous.unsqueeze(1) == previous.unsqueeze(2)
+            shared = Packing.sharing(unfinished, same_prefix)
+            may_share = shared.rows is not None
+        hidden = decoder.step(previous, position, context, state, shared)
+        logits = shared.repack(decoder.policy_logits(hidden, policy.temperature), packing).float()
         if constraint:
             prefixes = packing.pack(torch.stack(texts, dim=3))
             logits.add_(constraint.allowed(prefixes, prior_memory).bias, alpha=1 / policy.temperature)

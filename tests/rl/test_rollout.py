@@ -3,7 +3,7 @@ import torch
 
 from helpers import ARCHITECTURES, OffTheCpu, batch, build, log_policy
 from osct_plugin.priors.base import BANNED_LOGIT
-from osct_plugin.rl.policy import Policy
+from osct_plugin.rl.policy import Policy, rescore
 from osct_plugin.rl.rollout import Sampler, draw_words, roll_out
 
 PAD, END = 1, 2
@@ -47,6 +47,24 @@ def test_samples_follow_the_policy(run, temperature):
     expected = rescored(run, tokens[:, :1], temperature)[:, 0, 0].exp()
     shares = torch.nn.functional.one_hot(tokens[..., 0], expected.size(1)).float().mean(dim=1)
     torch.testing.assert_close(shares, expected, atol=0.012, rtol=0)
+
+
+@pytest.mark.parametrize("arch", ["meshed_transformer_tiny", "gru_captioner_tiny"])
+def test_sharing_prefixes_spares_work_and_changes_no_text_or_gradient(animals, arch):
+    run, found, rows = build(animals, arch=arch), [], []
+    run.model.eval().decoder.output.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
+    for run.model.decoder.shares_prefixes in False, True:
+        rows.clear()
+        torch.manual_seed(0)
+        policy = Policy(run.model.decoder, run.model.context(batch(run, [0, 5, 9])["net_input"]), 0.3)
+        tokens = roll_out(policy, 12, greedy=True)
+        log_probs = rescore(tokens, policy, None, None, False)[0].log_trained
+        loss = (log_probs * torch.randn(log_probs.shape)).sum()
+        found.append((sum(rows), tokens, log_probs, torch.autograd.grad(loss, [*run.model.parameters()])))
+    (plain_rows, *plain), (shared_rows, *shared) = found
+    assert len(plain[0][0].unique(dim=0)) > 2
+    assert shared_rows < 0.9 * plain_rows
+    torch.testing.assert_close(shared, plain, atol=2e-3, rtol=1e-3)
 
 
 def test_off_the_cpu_no_step_depends_on_a_value(run):
