@@ -11,7 +11,31 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakTensorKeyDictionary
 
-_PACKED_WEIGHTS: ContextVar[dict[Tensor, Any] | None] = ContextVar("packed_weights", default=None)
+
+class _HeldWeights:
+    """Matrices in the layout that a CPU multiplies fastest."""
+
+    SMALLEST_FOR_ONEDNN = 2**19
+    """In float32, a call to oneDNN costs a smaller matrix more than it gains."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self._laid_out: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+
+    def linear(self, vectors: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        uses_onednn = self.dtype == torch.bfloat16 or weight.numel() >= self.SMALLEST_FOR_ONEDNN
+        # Each step may take a new view of one weight. Keeping it here keeps its address its own.
+        key = weight.data_ptr(), weight.shape
+        if key not in self._laid_out:
+            lay_out = torch.ops.mkldnn._reorder_linear_weight.default if uses_onednn else by_columns
+            self._laid_out[key] = lay_out(weight.detach().contiguous()), weight
+        matrix = self._laid_out[key][0]
+        if uses_onednn:
+            return torch.ops.mkldnn._linear_pointwise.default(vectors, matrix, bias, "none", [], "")
+        return functional.linear(vectors, matrix, bias)
+
+
+_HELD: ContextVar[_HeldWeights | None] = ContextVar("held_weights", default=None)
 _COPIES = WeakTensorKeyDictionary()
 
 
@@ -25,40 +49,43 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 def weights_held_still(example: Tensor) -> Iterator[None]:
     """Promise that weights like `example` neither change nor need gradients, as in one roll-out.
 
-    A CPU's bfloat16 kernel lays each matrix out anew in every call. Under this promise that happens once.
+    A CPU's kernels lay each matrix out anew in every call. Under this promise that happens once.
     """
-    pays = example.is_cpu and example.dtype == torch.bfloat16 and has_fast_bfloat16(example.device)
-    before = _PACKED_WEIGHTS.set({} if pays else None)
+    if example.dtype == torch.float32:
+        pays = torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
+    else:
+        pays = example.dtype == torch.bfloat16 and has_fast_bfloat16(torch.device("cpu"))
+    before = _HELD.set(_HeldWeights(example.dtype) if example.is_cpu and pays else None)
     try:
         yield
     finally:
-        _PACKED_WEIGHTS.reset(before)
+        _HELD.reset(before)
 
 
 def row_multiple() -> int:
     """A CPU compiles a bfloat16 kernel for each size of matrix, so there it pays to round the sizes up."""
-    return 16 if torch.is_autocast_enabled("cpu") or _PACKED_WEIGHTS.get() is not None else 1
+    held = _HELD.get()
+    return 16 if torch.is_autocast_enabled("cpu") or (held and held.dtype == torch.bfloat16) else 1
+
+
+def by_columns(weight: Tensor) -> Tensor:
+    """The same matrix, stored transposed. In float32 a CPU multiplies a few rows by it much faster so."""
+    return weight.T.contiguous().T
 
 
 def linear(vectors: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Equals `functional.linear`."""
-    packed = _PACKED_WEIGHTS.get()
-    if packed is None:
-        return functional.linear(vectors, weight, bias)
-    if weight not in packed:
-        packed[weight] = _pack(weight)
-    return _packed_linear(vectors, packed[weight], bias)
+    held = _HELD.get()
+    return (held.linear if held else functional.linear)(vectors, weight, bias)
 
 
 def linear_by_group(vectors: Tensor, weights: Tensor) -> Tensor:
     """Map vectors (rows, groups, inputs) by each group's matrix in weights (groups, outputs, inputs)."""
-    packed = _PACKED_WEIGHTS.get()
-    if packed is None:
+    held = _HELD.get()
+    if held is None:
         return torch.einsum("rgi,goi->rgo", vectors, weights)
-    if weights not in packed:
-        packed[weights] = [_pack(matrix) for matrix in weights]
-    groups = zip(vectors.unbind(1), packed[weights], strict=True)
-    return torch.stack([_packed_linear(group, matrix, None) for group, matrix in groups], dim=1)
+    groups = zip(vectors.unbind(1), weights, strict=True)
+    return torch.stack([held.linear(group, matrix, None) for group, matrix in groups], dim=1)
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
@@ -72,6 +99,11 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
     if mask is not None and not mask.all():
         scores += torch.where(mask, 0, -math.inf).to(scores.dtype)
     return scores.softmax(dim=3) @ values
+
+
+def has_fused_gru(inputs: Tensor) -> bool:
+    """Whether `recurrence` is the fastest way to run a GRU. In float32 a CPU has no kernel for it."""
+    return not inputs.is_cpu or inputs.dtype != torch.float32 or torch.is_autocast_enabled("cpu")
 
 
 def recurrence(layer: torch.nn.RNNBase, inputs: Tensor, first_state: list[Tensor] | None = None) -> Tensor:
@@ -92,11 +124,3 @@ def copy_on(device: torch.device, constant: Tensor) -> Tensor:
     if device not in copies:
         copies[device] = constant.to(device)
     return copies[device]
-
-
-def _pack(weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight.default(weight)
-
-
-def _packed_linear(vectors: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(vectors, packed, bias, "none", [], "")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from fairseq.data import Dictionary
 from torch import Tensor, nn
 from torch.nn import functional
 
+from osct_plugin import devices
 from osct_plugin.models.layers import mean_of_present, region_projection
 from osct_plugin.models.packing import Packing
 from osct_plugin.priors.base import BANNED_LOGIT
@@ -92,6 +93,10 @@ class CaptionDecoder(models.FairseqIncrementalDecoder):
     ) -> Tensor:
         """Map previous words (images, samples, 1) to hidden vectors (tokens, width), and update `state`."""
         raise NotImplementedError
+
+    def weights_held_still(self) -> AbstractContextManager[None]:
+        """For the length of a roll-out."""
+        return devices.weights_held_still(self.banned)
 
     def policy_logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         """Logits over what may be written: every token but start, padding and unknown."""

@@ -1,4 +1,4 @@
-"""A GRU that attends after its recurrence, so that a teacher-forced pass is one fused GRU call."""
+"""A GRU that attends after its recurrence, so that a teacher-forced pass is a plain GRU."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import torch
 from fairseq.data import Dictionary
 from torch import Tensor, nn
 
-from osct_plugin.devices import recurrence
+from osct_plugin import devices
+from osct_plugin.models import gru_steps
 from osct_plugin.models.base import CaptionDecoder, Captioner, PoolingEncoder, Tensors, register_sizes
 from osct_plugin.models.layers import attend_to_regions, linear, word_embedding
 from osct_plugin.models.packing import Packing
@@ -35,10 +36,21 @@ class GruDecoder(CaptionDecoder):
     def context(self, encoded: Tensors) -> Tensors:
         keys = self.key(encoded["regions"])
         values = encoded["regions"].to(keys.dtype)
-        return {"keys": keys, "values": values, "present": encoded["present"], "pooled": encoded["pooled"]}
+        weight, _, bias, _ = self._gru_weights()
+        from_image = devices.linear(encoded["pooled"], weight.chunk(2, dim=1)[1], bias)
+        context = {"keys": keys, "values": values, "from_image": from_image}
+        return context | {name: encoded[name] for name in ("present", "pooled")}
 
     def teacher_forced(self, previous: Tensor, context: Tensors, packing: Packing) -> Tensor:
-        states = recurrence(self.gru, self._inputs(previous, context).flatten(0, 1))
+        words = self.dropout(self.embed(previous))
+        if devices.has_fused_gru(words):
+            inputs = torch.cat([words, context["pooled"][:, None, None].expand_as(words)], dim=3)
+            states = devices.recurrence(self.gru, inputs.flatten(0, 1))
+        else:
+            _, weight, _, bias = self._gru_weights()
+            from_input = packing.unpack(self._from_input(packing.pack(words), context, packing))
+            by_step = from_input.flatten(0, 1).transpose(0, 1)
+            states = gru_steps.AllSteps.apply(by_step, weight, bias).transpose(0, 1)
         return self._read_out(states.unflatten(0, previous.shape[:2]), context, packing)
 
     def start(self, context: Tensors, samples: int) -> Tensors:
@@ -48,14 +60,20 @@ class GruDecoder(CaptionDecoder):
     def step(
         self, previous: Tensor, position: int, context: Tensors, state: Tensors, packing: Packing
     ) -> Tensor:
-        inputs, hidden = packing.pack(self._inputs(previous, context)), packing.pack(state["hidden"])
-        weights: Any = self.gru.all_weights[0]
-        state["hidden"] = packing.unpack(torch.gru_cell(inputs, hidden, *weights))
+        _, weight, _, bias = self._gru_weights()
+        from_input = self._from_input(self.dropout(self.embed(packing.pack(previous))), context, packing)
+        hidden, *_ = gru_steps.step(from_input, packing.pack(state["hidden"]), weight, bias)
+        state["hidden"] = packing.unpack(hidden)
         return self._read_out(state["hidden"], context, packing)
 
-    def _inputs(self, previous: Tensor, context: Tensors) -> Tensor:
-        words = self.dropout(self.embed(previous))
-        return torch.cat([words, context["pooled"][:, None, None].expand_as(words)], dim=3)
+    def _gru_weights(self) -> list[Any]:
+        """The weights of the input and of the state, and then their biases."""
+        return self.gru.all_weights[0]
+
+    def _from_input(self, words: Tensor, context: Tensors, packing: Packing) -> Tensor:
+        """The GRU's projection of each word (tokens, width) with its image's pooled regions beside it."""
+        from_image = packing.pack(context["from_image"][:, None, None].expand(*packing.shape, -1))
+        return devices.linear(words, self._gru_weights()[0].chunk(2, dim=1)[0], None) + from_image
 
     def _read_out(self, states: Tensor, context: Tensors, packing: Packing) -> Tensor:
         """Let states (images, samples, length, width) query the regions."""

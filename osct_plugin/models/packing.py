@@ -57,7 +57,7 @@ class Packing:
         return flat if self.index is None else flat.index_select(0, self.index)
 
     def unpack(self, packed: Tensor) -> Tensor:
-        """(tokens, ...) to (images, samples, length, ...). Padding gets zeros or, under sharing, any token."""
+        """(tokens, ...) to (images, samples, length, ...). Padding gets zeros, or any token if shared."""
         if self.rows is not None:
             packed = packed.index_select(0, self.rows)
         elif self.index is not None:

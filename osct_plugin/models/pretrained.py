@@ -1,5 +1,6 @@
 """`pretrained`: the language model of the captioner that made the features, with a LoRA adapter."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -47,6 +48,10 @@ def add_adapter(model: Any, rank: int) -> list[nn.Module]:
     return [matrices["default"].float() for layer in adapted for matrices in (layer.lora_A, layer.lora_B)]
 
 
+def _laid_out(frozen: Tensor) -> Tensor:
+    return devices.by_columns(frozen) if frozen.dtype == torch.float32 else frozen
+
+
 class RegionsAsTheyAre(RegionEncoder):
     def forward(self, features: Tensor, padding_mask: Tensor, reference: Tensor) -> Tensors:
         return {"regions": features, "present": ~padding_mask}
@@ -62,9 +67,8 @@ class FrozenHead(nn.Module):
         super().__init__()
         bias = torch.zeros(FIRST_ID + len(weight))
         bias[[*UNWRITTEN, FIRST_ID + end]] = BANNED_LOGIT
-        self.register_buffer(
-            "weight", torch.cat([weight[end].expand(FIRST_ID, -1), weight]), persistent=False
-        )
+        weight = torch.cat([weight[end].expand(FIRST_ID, -1), weight])
+        self.register_buffer("weight", _laid_out(weight), persistent=False)
         self.register_buffer("bias", bias, persistent=False)
 
     def forward(self, vectors: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -106,11 +110,17 @@ class PretrainedDecoder(CaptionDecoder):
             if type(layer) is nn.Linear and not layer.weight.requires_grad:
                 # The same maths, through `devices.linear`.
                 layer.__class__ = Linear
+                layer.weight.data = _laid_out(layer.weight.data)
 
     def _apply(self, function: Any, recurse: bool = True) -> Any:
         """Moving this module to a device moves the frozen weights too."""
         self.language_model._apply(function)
         return super()._apply(function, recurse)
+
+    def weights_held_still(self) -> AbstractContextManager[None]:
+        """In float32 they were laid out once and for all, which spares a copy of the model."""
+        weight = self.output.weight
+        return nullcontext() if weight.dtype == torch.float32 else devices.weights_held_still(weight)
 
     def forget_adapter(self) -> None:
         """Become the untuned model."""

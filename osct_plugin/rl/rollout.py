@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.nn.utils import parametrize
 
-from osct_plugin import devices
 from osct_plugin.models.packing import Packing
 from osct_plugin.rl.policy import Policy
 from osct_plugin.text.vocabulary import END, PAD
@@ -30,7 +28,7 @@ def roll_out(policy: Policy, sampled: int, greedy: bool, constraint: "Constraint
     Returns:
         Tokens (images, sampled + greedy, length), padded after the end token. A cut text has no end token.
     """
-    with torch.inference_mode(), parametrize.cached():
+    with torch.inference_mode(), parametrize.cached(), policy.decoder.weights_held_still():
         steps = _steps(policy, sampled, greedy, constraint)
     # Joined outside inference mode, so that the rescoring may keep them for its backward pass.
     return torch.cat(steps, dim=2)
@@ -79,9 +77,12 @@ def draw_words(logits: Tensor) -> Tensor:
         uniform = torch.rand_like(logits).clamp_(min=1e-20)
         return (logits - uniform.log_().neg_().log_()).max(dim=1).indices
     # On a CPU both noise and a running sum are slow over every word, so a block of words is drawn first.
-    blocks = functional.pad(logits.softmax(dim=1), (0, -logits.size(1) % BLOCK)).unflatten(1, (-1, BLOCK))
-    block = _draw_in_proportion(blocks.sum(dim=2))
-    return block * BLOCK + _draw_in_proportion(blocks[torch.arange(len(block)), block])
+    probs, words = logits.softmax(dim=1), logits.size(1)
+    whole, rest = probs.split([words - words % BLOCK, words % BLOCK], dim=1)
+    sums = [whole.unflatten(1, (words // BLOCK, BLOCK)).sum(dim=2), rest.sum(dim=1, keepdim=True)]
+    first = BLOCK * _draw_in_proportion(torch.cat(sums, dim=1))
+    in_block = first.unsqueeze(1) + torch.arange(BLOCK)
+    return first + _draw_in_proportion(probs.gather(1, in_block.clamp(max=words - 1)) * (in_block < words))
 
 
 def _draw_in_proportion(weights: Tensor) -> Tensor:
@@ -101,20 +102,16 @@ class Sampler:
         self, policy: Policy, sampled: int, greedy: bool, constraint: "Constraint | None" = None
     ) -> Tensor:
         device = "cuda" if policy.decoder.banned.is_cuda else "cpu"
-        if not torch.is_autocast_enabled(device):
+        if torch.is_autocast_enabled(device) and not policy.decoder.is_frozen:
+            policy = self._in_half_precision(policy, torch.get_autocast_dtype(device))
+        with torch.autocast(device, enabled=False):
             return roll_out(policy, sampled, greedy, constraint)
-        if policy.decoder.is_frozen:
-            with (
-                torch.autocast(device, enabled=False),
-                devices.weights_held_still(policy.decoder.output.weight),
-            ):
-                return roll_out(policy, sampled, greedy, constraint)
-        half = torch.get_autocast_dtype(device)
+
+    def _in_half_precision(self, policy: Policy, half: torch.dtype) -> Policy:
         if self._copy is None:
             self._copy = copy.deepcopy(policy.decoder).to(half).eval().requires_grad_(False)
         torch._foreach_copy_(list(self._copy.parameters()), list(policy.decoder.parameters()))
         context = {
             name: part.to(half) if part.is_floating_point() else part for name, part in policy.context.items()
         }
-        with torch.autocast(device, enabled=False), devices.weights_held_still(self._copy.banned):
-            return roll_out(Policy(self._copy, context, policy.temperature), sampled, greedy, constraint)
+        return Policy(self._copy, context, policy.temperature)
