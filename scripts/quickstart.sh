@@ -27,7 +27,7 @@ install
 options=(--model meshed_transformer --recipe "$RECIPE")
 if [[ -z $DATASET ]]; then
   DATASET=$RUN/scenes
-  options+=(--extractor patches --effort 0.1)
+  options+=(--extractor patches --effort 0.06)
   [[ -e $DATASET/metadata.jsonl ]] || run osct demo-data "$DATASET"
 fi
 if ((${GPUS:-0} > 0)); then

@@ -26,8 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--decoding",
         choices=["beam", "consensus"],
-        default="beam",
-        help="consensus draws 64 texts, and keeps the most typical (default: beam)",
+        help="consensus draws 64 texts, and keeps the most typical (default: the checkpoint's own, or beam)",
     )
     add("--nbest", type=positive, default=1, metavar="N", help="print the N best texts")
     add("--no-repeat-ngram-size", type=positive, default=0, metavar="N", help="never repeat an N-gram")
@@ -47,9 +46,13 @@ def run(args: Namespace) -> None:
 
     for name in ("fairseq", "osct_plugin.tasks"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    require(args.decoding == "beam" or not args.beam, "--decoding consensus has no beam. Leave out --beam.")
+    require(
+        not (args.decoding == "consensus" and args.beam),
+        "--decoding consensus has no beam. Leave out --beam.",
+    )
     prior = asdict(options_from(args, PriorSettings))
-    model = CaptionModel(args.model, extractor=args.extractor, decoding=args.decoding, **prior)
+    decoding = "beam" if args.beam else args.decoding
+    model = CaptionModel(args.model, extractor=args.extractor, decoding=decoding, **prior)
     faults: list[UserError] = []
     inputs = [found for given in args.inputs for found in _expand(given, model.takes_photos, faults)]
     if args.together:

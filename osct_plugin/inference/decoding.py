@@ -10,10 +10,8 @@ import osct_plugin.register  # noqa: F401
 from osct_plugin.errors import UserError
 from osct_plugin.models.base import Tensors
 from osct_plugin.tasks.checkpoints import open_alone, vocabulary_of
-from osct_plugin.tasks.generation import DecodingTask, Hypotheses
+from osct_plugin.tasks.generation import DEFAULT_BEAM, DecodingTask, Hypotheses
 from osct_plugin.tasks.prior_options import Constraints, PriorConfig
-
-DEFAULT_BEAM = 5
 
 
 class Decoder(DecodingTask):

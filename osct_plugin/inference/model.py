@@ -11,9 +11,10 @@ import torch
 from PIL import Image
 
 from osct_plugin.errors import UserError, require
-from osct_plugin.inference.decoding import DEFAULT_BEAM, Decoder
+from osct_plugin.inference.decoding import Decoder
 from osct_plugin.inference.inputs import FeatureReader, Input
 from osct_plugin.tasks.dataset import padded_regions
+from osct_plugin.tasks.generation import DEFAULT_BEAM
 from osct_plugin.tasks.prior_options import PriorConfig
 from osct_plugin.vision.extractors import BATCH_SIZE
 
@@ -33,7 +34,8 @@ class CaptionModel:
     Args:
         path: a checkpoint from `fairseq-train` or `osct export`.
         extractor: its own vision model, if that was a folder and has moved.
-        decoding: "beam", or "consensus" to draw many texts and keep the most typical.
+        decoding: "beam", or "consensus" to draw many texts and keep the most typical. The default is
+            the checkpoint's own, unless a call gives another `beam` than 5.
         **prior: any of the prior's flags, as in `prior="none"`, `prior_order=3` or `repetition="ban"`.
     """
 
@@ -42,10 +44,10 @@ class CaptionModel:
         path: str | os.PathLike[str],
         *,
         extractor: str | None = None,
-        decoding: str = "beam",
+        decoding: str | None = None,
         **prior: Any,
     ) -> None:
-        require(decoding in ("beam", "consensus"), f"--decoding is beam or consensus, not {decoding}.")
+        require(decoding in (None, "beam", "consensus"), f"--decoding is beam or consensus, not {decoding}.")
         prior = {
             name: os.fspath(value) if isinstance(value, os.PathLike) else value
             for name, value in prior.items()

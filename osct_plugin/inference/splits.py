@@ -7,8 +7,9 @@ import torch
 from osct_plugin.data.features import FeatureFile
 from osct_plugin.data.folder import FEATURES, DataFolder
 from osct_plugin.files import write_text
-from osct_plugin.inference.decoding import DEFAULT_BEAM, Decoder
+from osct_plugin.inference.decoding import Decoder
 from osct_plugin.tasks.dataset import CaptionDataset
+from osct_plugin.tasks.generation import DEFAULT_BEAM
 
 BATCH_SIZE, PRETRAINED_BATCH_SIZE = 100, 16
 

@@ -8,7 +8,10 @@ from osct_plugin.rewards.spec import CIDER_ALONE, SUM, parse_reward
 BEST = "checkpoint_best.pt"
 START = "start.pt"
 """In RUN: the model of --from, fitted to the new vocabulary."""
-VALIDATIONS = 10
+VALIDATIONS = {"warm_start": 10, "behaviour": 4, "rl": 10}
+"""The most that a stage has."""
+PRETRAINED_VALIDATIONS = {"warm_start": 2, "rl": 3}
+"""Its validation split is small, so the best of many scores would only be the luckiest."""
 STALL = {"warm_start": 3, "behaviour": 3, "rl": 4}
 """Validations without a better score that end a stage. RL's scores are the noisier."""
 
@@ -62,9 +65,11 @@ def stage_command(
 
 
 def _validations(stage: Stage) -> int:
-    """Few enough that they take less time than the updates do."""
-    affordable = min(stage.updates // 15, max(4, round(stage.epochs), round(6 * stage.minutes)))
-    return max(1, min(4 if stage.role == "behaviour" else VALIDATIONS, affordable))
+    """One an epoch or every ten seconds, but at least 15 updates apart, so that the updates take longer."""
+    by_updates, by_time = stage.updates // 15, round(6 * stage.minutes)
+    wanted = max(min(VALIDATIONS.values()), round(stage.epochs), by_time)
+    most = (PRETRAINED_VALIDATIONS if stage.arch == PRETRAINED else VALIDATIONS)[stage.role]
+    return max(1, min(most, by_updates, wanted))
 
 
 def _argument(path: Path) -> str:

@@ -53,7 +53,11 @@ class CaptioningConfig(PriorConfig, PacingConfig):
         "auto", "of training's matrix products; auto is bfloat16 where the hardware has it, else float32"
     )
     eager: bool = option(False, "train without the CUDA graph, the fused optimiser or automatic bfloat16")
-    decoding: DECODINGS = option("beam", "of fairseq-generate; consensus keeps the most typical of 64 draws")
+    decoding: Optional[DECODINGS] = option(
+        None,
+        "consensus keeps the most typical of 64 draws; in training, the checkpoints carry the choice "
+        "(default: the checkpoint's own, or else beam)",
+    )
     perplexity_lm: Optional[str] = option(None, "a KenLM model, for the perplexity of validation's texts")
 
 
@@ -70,7 +74,7 @@ class CaptioningTask(DecodingTask):
             self.features = FeatureFile(path)
         self.data_description = checkpoints.describe_data(folder)
         super().__init__(cfg, folder.vocabulary, self.data_description)
-        self.decoding = cfg.decoding
+        self.decoding = cfg.decoding and str(cfg.decoding)
         self.examples = cache(folder.examples)
         folder.check_features(self.features)
         self._folder = folder
@@ -94,6 +98,7 @@ class CaptioningTask(DecodingTask):
             self._carried_prior = checkpoints.shared_prior(
                 [found["task_state"] for found in opened], cfg.prior
             )
+            self.carried_decoding = opened[0]["task_state"].get("decoding")
 
     @cached_property
     def constraints(self) -> Constraints:
@@ -170,7 +175,7 @@ class CaptioningTask(DecodingTask):
 
     def state_dict(self) -> dict[str, Any]:
         state = {**self.data_description, "validation_cider": self.validation_cider}
-        state["prior"] = self.constraints.to_carry()
+        state |= {"prior": self.constraints.to_carry(), "decoding": self.decoding}
         if self.behaviour and self.behaviour.tracks:
             state["tracking_policy"] = self.behaviour.state_dict()
         if self.run:

@@ -27,6 +27,7 @@ from osct_plugin.text.vocabulary import PAD, Vocabulary
 logger = logging.getLogger(__name__)
 
 Hypotheses = list[list[dict[str, Tensor]]]
+DEFAULT_BEAM = 5
 
 
 class DecodingTask(FairseqTask):
@@ -46,7 +47,9 @@ class DecodingTask(FairseqTask):
         self.frozen_dtype = torch.bfloat16 if on_gpu else torch.float32
         """Of a pretrained model's frozen weights."""
         self._dictionary = dictionary_of(vocabulary)
-        self.decoding = "beam"
+        self.decoding: str | None = None
+        """As the user has chosen it."""
+        self.carried_decoding: str | None = data.get("decoding")
 
     @cached_property
     def constraints(self) -> Constraints:
@@ -70,9 +73,12 @@ class DecodingTask(FairseqTask):
         if args.no_repeat_ngram_size > 0:
             constraint = constraint or Constraint(self._dictionary)
             constraint = replace(constraint, rules=(*constraint.rules, Repetition(args.no_repeat_ngram_size)))
-        if self.decoding == "consensus" and not args.score_reference:
+        needs_search = len(models) > 1 or args.prefix_size or args.sampling or args.lm_path
+        asks_for_search = needs_search or args.beam != DEFAULT_BEAM
+        decoding = self.decoding or ("beam" if asks_for_search else self.carried_decoding)
+        if decoding == "consensus" and not args.score_reference:
             require(
-                len(models) == 1 and not (args.prefix_size or args.sampling or args.lm_path),
+                not needs_search,
                 "--decoding consensus takes one model, and none of --prefix-size, --sampling and --lm-path.",
             )
             return ConsensusGenerator(self.vocabulary, constraint, args.nbest)

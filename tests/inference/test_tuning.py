@@ -38,13 +38,15 @@ def test_tuning_learns_new_words_in_the_new_style_with_the_old_extractor(
 ):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    options = {"from_": demo_run / "xe/checkpoint_best.pt", "images": demo_run / "scenes", "effort": 2}
-    # CIDEr gives no weight to a phrase that every reference has, so validation would not wait for this one.
-    monkeypatch.setattr("osct_plugin.pipeline.commands.STALL", {"warm_start": 10, "rl": 1})
-    results = osct_plugin.train(german, tmp_path / "run", **options)
-    tuned = CaptionModel(tmp_path / "run/xe/checkpoint_last.pt")
-    (text,) = tuned.caption([demo_run / "scenes/images/00002.png"])
-    assert text.startswith("Hier ist ein schönes Bild. ") and list(results) == ["xe", "scst", "model"]
+    records = json.loads(german.read_text())
+    for record in records:
+        texts = [text.removeprefix("Hier ist ein schönes Bild. ") for text in record["captions"]]
+        record["captions"] = [text.replace(" the ", " DÉR ") for text in texts]
+    (tmp_path / "captions.json").write_text(json.dumps(records))
+    options = {"from_": demo_run / "xe/checkpoint_best.pt", "images": demo_run / "scenes", "effort": 0.3}
+    results = osct_plugin.train(tmp_path / "captions.json", tmp_path / "run", **options)
+    (text,) = CaptionModel(tmp_path / "run/model.pt").caption([demo_run / "scenes/images/00002.png"])
+    assert "DÉR" in text.split() and "the" not in text.split() and list(results) == ["xe", "scst", "model"]
     assert "from scratch" not in (tmp_path / "run/report.html").read_text()
 
 

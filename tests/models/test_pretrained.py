@@ -212,7 +212,7 @@ def test_osct_train_chooses_it_for_few_photos_and_scores_the_untuned_model_first
         osct_plugin.train(tiny.folder / "captions.json", tmp_path / "run")
     load = recipes.load
     monkeypatch.setattr(recipes, "load", lambda name: load(name) | {"model": str(tiny.model)})
-    results = osct_plugin.train(tiny.folder / "captions.json", tmp_path / "run", effort=0.3, prompt=PROMPT)
+    results = osct_plugin.train(tiny.folder / "captions.json", tmp_path / "run", effort=0.2, prompt=PROMPT)
     assert [*results] == ["pretrained", "xe", "scst", "model"]
     untuned, tuned = (
         (tmp_path / "run" / name / "generate-test.txt").read_text() for name in ("pretrained", "xe")

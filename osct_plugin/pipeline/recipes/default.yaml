@@ -13,7 +13,7 @@ captions:
   warm_start: {epochs: 3, batch_size: 64, rate: 3e-3, flags: [--weight-decay, "0.1"]}
   behaviour: {epochs: 3, batch_size: 64, rate: 4e-3}
   # Without the noise, RL learns its training photos by heart within a few epochs.
-  rl: {epochs: 8, batch_size: 20, rate: 3e-4, feature_noise: 0.7}
+  rl: {epochs: 16, batch_size: 20, rate: 3e-4, feature_noise: 0.7}
 paragraphs:
   photos: 6000
   references: 6000

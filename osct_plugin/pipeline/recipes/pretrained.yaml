@@ -14,6 +14,6 @@ epochs_fall_by: 0.5
 batch_size: 4
 
 # The seconds are one core's, on captions, and serve only for the first estimate of the time.
-warm_start: {epochs: 3, rate: 1e-3, seconds_a_photo: 0.8, flags: [--criterion, image_cross_entropy]}
-rl: {epochs: 4, rate: 3e-4, seconds_a_photo: 1.6, flags: [--criterion, scst]}
+warm_start: {epochs: 3, rate: 1e-3, seconds_a_photo: 0.9, flags: [--criterion, image_cross_entropy]}
+rl: {epochs: 6, rate: 1e-3, seconds_a_photo: 2.0, flags: [--criterion, scst]}
 seconds_to_extract: 2.5

@@ -70,6 +70,8 @@ def _numbered(entries: list[Any], place: str, split: str | None = None) -> list[
 def read_records(records: list[Any], path: Path, chosen: Columns) -> Iterator[Row]:
     for place, record, _ in records:
         require(isinstance(record, dict), f"{place} is not an object with an image and a caption. Mend it.")
+    # A table's empty rows become such records when it is converted.
+    records = [one for one in records if any(value not in (None, "") for value in one[1].values())]
     flat_records = [_flattened(record) for _, record, _ in records]
     names = [*dict.fromkeys(name for flat in flat_records for name in flat)]
     nested = {*names} - {name for _, record, _ in records for name in record}

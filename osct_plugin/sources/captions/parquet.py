@@ -40,7 +40,6 @@ def read_parquet(path: Path, chosen: Columns) -> Iterator[Row]:
         # Dates and other such values become text, as in JSON.
         (f"{path}, row {number}", json.loads(json.dumps(_with_photos(record, name_photo), default=str)), None)
         for number, record in enumerate(_records(path), start=1)
-        if any(value not in (None, "") for value in record.values())
     ]
     # Datasets often give many photos one name, such as image.jpg.
     uses = Counter(own_names.values())
