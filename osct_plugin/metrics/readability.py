@@ -30,7 +30,7 @@ def listed(shares: dict[str, float]) -> str:
     return ", ".join(f'"{ending}" {share:.1f}%' for ending, share in shares.items())
 
 
-def repeated_trigrams(texts: Iterable[Sequence[str]]) -> tuple[int, int]:
+def repeated_trigrams(texts: Iterable[Sequence[str] | Sequence[int]]) -> tuple[int, int]:
     """How many trigrams repeat an earlier one of their text, and how many there are."""
     trigrams = [list(zip(words, words[1:], words[2:], strict=False)) for words in texts]
     return sum(len(found) - len(set(found)) for found in trigrams), sum(map(len, trigrams))

@@ -26,6 +26,8 @@ class DataSize:
     references: int
     mean_length: float
     max_length: int
+    repeating: float = 1.0
+    """The share of references that repeat a trigram of tokens."""
 
     @property
     def kind(self) -> str:
@@ -111,71 +113,6 @@ def is_architecture(model: str) -> bool:
     return "/" not in model and not (Path(model) / "config.json").exists()
 
 
-def captioner_for(photos: int) -> str | None:
-    """The pretrained captioner to tune, if the photos are too few to learn from scratch."""
-    recipe = recipes.load("pretrained")
-    return recipe["model"] if photos < recipe["below_photos"] else None
-
-
-def make_pretrained_plan(
-    data: DataSize, machine: Machine, wishes: Wishes, name: str, size_flags: Sequence[str] = ()
-) -> Plan:
-    require(
-        wishes.recipe == "default",
-        "--recipe paper is for a model from scratch. Give --model meshed_transformer.",
-    )
-    recipe, kind = recipes.load("pretrained"), data.kind
-    ranks = max(1, machine.gpus)
-    batch_size = ranks * math.ceil(recipe["batch_size"] / ranks)
-    prompt = (
-        ["--prompt", wishes.prompt]
-        if wishes.prompt
-        else []
-        if size_flags
-        else ["--prompt", recipe["prompts"][kind]]
-    )
-    shared = [*size_flags, *prompt, *(["--reward", wishes.reward] if wishes.reward else []), *_OPTIMISER]
-    stages = []
-    for stage_name, role in ("xe", "warm_start"), ("scst", "rl"):
-        usual, updates_an_epoch = recipe[role], math.ceil(data.photos / batch_size)
-        epochs = usual["epochs"] * min(2, (recipe["photos"] / data.photos) ** recipe["epochs_fall_by"])
-        updates = max(FEWEST_UPDATES, round(epochs * updates_an_epoch))
-        seconds = batch_size * usual["seconds_a_photo"] * (data.mean_length + 15) / 27 / _cores(machine)
-        flags = [*usual["flags"], *shared]
-        stages.append(
-            Stage(
-                stage_name,
-                role,
-                PRETRAINED,
-                updates,
-                updates_an_epoch,
-                batch_size,
-                float(usual["rate"]),
-                updates * seconds / 60,
-                flags,
-            )
-        )
-    stages = _share_out(stages, wishes.effort * _minutes(stages))
-    why = (
-        ""
-        if wishes.model or wishes.from_
-        else f", since {data.photos:,} photos are too few to learn from scratch"
-    )
-    reasons = [f"Model: the pretrained {name}, with an adapter{why}."]
-    if wishes.minutes is None:
-        return Plan(name, _minutes(stages), stages, reasons)
-    return Plan(name, wishes.minutes, _fit_to_budget(stages, wishes.minutes), reasons)
-
-
-def extraction_minutes(photos: int, machine: Machine) -> float:
-    """A rough figure for a pretrained captioner, whose vision tower takes longer than its tuning."""
-    return photos * recipes.load("pretrained")["seconds_to_extract"] / _cores(machine) / 60
-
-
-def _cores(machine: Machine) -> float:
-    return machine.gpus * recipes.load("default")["cores_in_a_gpu"] or machine.cores
-
-
 def kind_of_text(max_length: int) -> str:
     return "paragraphs" if max_length > recipes.load("default")["longest_caption"] else "captions"
 
@@ -206,21 +143,19 @@ def make_plan(data: DataSize, machine: Machine, wishes: Wishes, size_flags: Sequ
         ]
     if data.kind == "paragraphs":
         reasons.append("The texts are long, so the model may not repeat a trigram.")
+    elif planner.bans_repeats:
+        reasons.append("The references seldom repeat a trigram, so the model's texts may not.")
 
-    stages = _share_out(stages, wishes.effort * _minutes(stages))
-    estimate = _minutes(stages)
-    if wishes.minutes is None:
-        return Plan(warm_start.arch, estimate, [*map(planner.regularised, stages)], reasons)
-    if (
-        wishes.recipe == "default"
-        and behaviour.name in [stage.name for stage in stages]
-        and wishes.minutes < max(2, estimate / 5)
-    ):
+    stages = share_out(stages, wishes.effort * minutes_of(stages))
+    estimate = minutes_of(stages)
+    if wishes.minutes is not None:
         # A behaviour policy that is no fair captioner yet draws samples that teach nothing.
-        stages = _share_out([warm_start, on_policy], wishes.effort * _minutes([warm_start, on_policy]))
-        reasons.append("RL is on-policy, since the budget has no room to train a behaviour policy.")
-    stages = _fit_to_budget(stages, wishes.minutes)
-    return Plan(warm_start.arch, wishes.minutes, [*map(planner.regularised, stages)], reasons)
+        has_behaviour = wishes.recipe == "default" and len(stages) == 3
+        if has_behaviour and wishes.minutes < max(2, estimate / 9):
+            stages = share_out([warm_start, on_policy], wishes.effort * minutes_of([warm_start, on_policy]))
+            reasons.append("RL is on-policy, since the budget has no room to train a behaviour policy.")
+        stages = fit_to_budget(stages, wishes.minutes)
+    return Plan(warm_start.arch, wishes.minutes or estimate, [*map(planner.regularised, stages)], reasons)
 
 
 class _Planner:
@@ -228,6 +163,7 @@ class _Planner:
         self.data, self.machine, self.wishes = data, machine, wishes
         self.recipe = recipes.load("default")
         self.usual = self.recipe[data.kind]
+        self.bans_repeats = wishes.recipe == "default" and data.repeating < self.recipe["seldom_repeating"]
 
     def choose_model(self) -> tuple[str, str, str]:
         """The architecture, its size, and why that size."""
@@ -266,7 +202,10 @@ class _Planner:
             epochs *= min(scale, self.recipe["epochs_on_gpus"])
 
         if role != "rl":
-            flags = ("--criterion", "cross_entropy", "--repetition", self.usual["repetition"])
+            rule = "ban" if self.bans_repeats else self.usual["repetition"]
+            flags = ("--criterion", "cross_entropy", "--repetition", rule)
+        elif self.bans_repeats and self.usual["repetition"] == "none":
+            flags = (*flags, "--repetition-in", "evaluation")
         updates_an_epoch = math.ceil(items / batch_size)
         updates = max(FEWEST_UPDATES, round(epochs * updates_an_epoch))
         return Stage(
@@ -278,7 +217,7 @@ class _Planner:
             batch_size=batch_size,
             rate=float(f"{rate:.2g}"),
             minutes=updates * self._seconds_an_update(role, size, batch_size) / 60,
-            flags=[*flags, *usual.get("flags", []), *_OPTIMISER],
+            flags=[*flags, *usual.get("flags", []), *OPTIMISER],
         )
 
     def regularised(self, stage: Stage) -> Stage:
@@ -325,25 +264,25 @@ class _Planner:
         return self.recipe["least_seconds_an_update"] + work / (self.recipe["tokens_a_second"][role] * cores)
 
 
-_OPTIMISER = (
+OPTIMISER = (
     *("--optimizer", "adam", "--adam-betas", "0.9,0.98", "--clip-norm", "1"),
     *("--lr-scheduler", "linear_to_end"),
 )
 
 
-def _minutes(stages: list[Stage]) -> float:
+def minutes_of(stages: list[Stage]) -> float:
     return sum(stage.minutes for stage in stages)
 
 
-def _share_out(stages: list[Stage], minutes: float) -> list[Stage]:
+def share_out(stages: list[Stage], minutes: float) -> list[Stage]:
     """Stretch or shorten the stages to this estimated time.
 
     RL learns little from a poor start, so the stages before it keep their length until they take half.
     """
     *before, rl = stages
-    proportional = minutes * _minutes(before) / _minutes(stages)
-    minutes_before = max(proportional, min(_minutes(before), minutes / 2))
-    scales = [minutes_before / _minutes(before)] * len(before) + [(minutes - minutes_before) / rl.minutes]
+    proportional = minutes * minutes_of(before) / minutes_of(stages)
+    minutes_before = max(proportional, min(minutes_of(before), minutes / 2))
+    scales = [minutes_before / minutes_of(before)] * len(before) + [(minutes - minutes_before) / rl.minutes]
     return [
         replace(
             stage, updates=max(FEWEST_UPDATES, round(stage.updates * scale)), minutes=stage.minutes * scale
@@ -352,9 +291,9 @@ def _share_out(stages: list[Stage], minutes: float) -> list[Stage]:
     ]
 
 
-def _fit_to_budget(stages: list[Stage], budget: float) -> list[Stage]:
+def fit_to_budget(stages: list[Stage], budget: float) -> list[Stage]:
     fitted = []
-    for usual, shared in zip(stages, _share_out(stages, TRAINING_SHARE * budget), strict=True):
+    for usual, shared in zip(stages, share_out(stages, TRAINING_SHARE * budget), strict=True):
         # Cross-entropy soon memorises its references. RL gains for far longer, and gets what time is left.
         most_updates = usual.updates * (20 if usual.role == "rl" else 2)
         fitted.append(replace(shared, updates=min(shared.updates, most_updates), most_updates=most_updates))

@@ -22,11 +22,10 @@ from osct_plugin.pipeline.plan import (
     Plan,
     Stage,
     Wishes,
-    extraction_minutes,
     make_plan,
-    make_pretrained_plan,
 )
 from osct_plugin.pipeline.prepare import PrepareOptions
+from osct_plugin.pipeline.pretrained_plan import extraction_minutes, make_pretrained_plan
 from osct_plugin.pipeline.process import run_stage
 from osct_plugin.pipeline.run_folder import Record, RunFolder
 from osct_plugin.pipeline.training_data import TrainingData, given_flags

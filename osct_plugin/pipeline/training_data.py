@@ -5,11 +5,13 @@ import os
 from dataclasses import asdict, fields, replace
 from hashlib import sha256
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from osct_plugin.data.folder import DataFolder, is_data_folder
 from osct_plugin.data.writing import summarise
 from osct_plugin.errors import UserError, require
+from osct_plugin.metrics.readability import repeated_trigrams
 from osct_plugin.options import flag_of
 from osct_plugin.pipeline import plan
 from osct_plugin.pipeline.earlier_model import EarlierModel
@@ -20,6 +22,7 @@ from osct_plugin.pipeline.prepare import (
     open_vocabulary_model,
     with_extractor_of,
 )
+from osct_plugin.pipeline.pretrained_plan import captioner_for
 from osct_plugin.progress import say, wrapped
 from osct_plugin.sources.captions.parquet import is_inside_parquet
 from osct_plugin.sources.example import Example
@@ -97,7 +100,7 @@ class TrainingData:
         is_open = may_choose and not (model or self._earlier or options.extractor or options.vocabulary)
         is_open = is_open and not (options.image_size or options.grid or options.pooling or options.regions)
         if is_open:
-            named = plan.captioner_for(sum(image.split == "train" for image in self._images))
+            named = captioner_for(sum(image.split == "train" for image in self._images))
         if named:
             captioners.load_config(named)
             require(
@@ -116,13 +119,24 @@ class TrainingData:
 
     def size(self) -> plan.DataSize:
         if self._source:
-            text = summarise(self._images, self._vocabulary(self._source), self._options.max_length)
+            vocabulary = self._vocabulary(self._source)
+            text = summarise(self._images, vocabulary, self._options.max_length)
             counts, max_length = text.counts["train"], text.max_length
         else:
-            manifest = DataFolder(self._path).manifest
+            folder = DataFolder(self._path)
+            vocabulary, manifest = folder.vocabulary, folder.manifest
             counts, max_length = manifest.counts["train"], manifest.max_length
         mean_length = min(counts["tokens"] / counts["references"], max_length)
-        return plan.DataSize(counts["images"], counts["references"], mean_length, max_length)
+        return plan.DataSize(
+            counts["images"], counts["references"], mean_length, max_length, self._share_repeating(vocabulary)
+        )
+
+    def _share_repeating(self, vocabulary: Vocabulary) -> float:
+        """Of some thousands of training references, evenly spread."""
+        texts = [text for image in self._images if image.split == "train" for text in image.references]
+        return fmean(
+            repeated_trigrams([vocabulary.encode(text)])[0] > 0 for text in texts[:: len(texts) // 5000 + 1]
+        )
 
     def choose_preparation(self, machine: plan.Machine) -> dict[str, Any]:
         """Values for the options of `osct prepare` that the user left open."""

@@ -33,8 +33,9 @@ def run_sizes(run: RunFolder, kind: str, target: str) -> dict[str, Any]:
             # The paper's rate belongs to its own criterion.
             if stage.role != "rl" or "--recipe" not in record.settings:
                 sizes[stage.role][1:3] = stage.batch_size, stage.rate
-            if "--feature-noise" in stage.flags:
-                sizes[stage.role] += stage.flags[stage.flags.index("--feature-noise") :][:2]
+            for flag in "--feature-noise", "--repetition-in":
+                if flag in stage.flags:
+                    sizes[stage.role] += stage.flags[stage.flags.index(flag) :][:2]
     return sizes
 
 

@@ -109,3 +109,11 @@ def test_a_few_long_texts_do_not_make_captions_paragraphs():
         make_plan(DataSize(300, 1500, 13, limit), TWO_CORES, Wishes()) for limit in (27, 70)
     )
     assert with_outliers == usual
+
+
+@pytest.mark.parametrize(("repeating", "rule"), [(0.005, "ban"), (0.3, "none")])
+def test_captions_may_repeat_a_trigram_only_if_their_references_do(repeating, rule):
+    plan = make_plan(DataSize(6000, 30_000, 12, 27, repeating), TWO_CORES, Wishes())
+    warm_start, _, rl = (dict(pairwise(stage.flags)) for stage in plan.stages)
+    assert warm_start["--repetition"] == rule
+    assert rl.get("--repetition-in") == ("evaluation" if rule == "ban" else None)

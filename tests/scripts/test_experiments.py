@@ -85,3 +85,22 @@ def test_a_curve_begins_at_the_warm_starts_best_checkpoint(monkeypatch):
     start = trial((10, 1, 50, 48), (20, 2, 60, 57), (30, 3, 55, 54))
     continued = trial((0, 0, 60), (5, 4, 62, 61)).continuing(start)
     assert continued == trial((0, 0, 60, 57), (5, 4, 62, 61))
+
+
+def test_the_race_counts_the_samplers_time_and_compares_means_over_seeds(tmp_path, monkeypatch):
+    stages = {"behaviour": [5], "scst-1": [50, 62, 57], "scst-2": [50, 54, 61], "scst-3": [50, 99]}
+    stages |= {"offpolicy-1": [50, 60, 70], "offpolicy-2": [50, 56, 60]}
+    for name, scores in stages.items():
+        folder = tmp_path / f"race_{name}"
+        folder.mkdir()
+        if name != "scst-3":
+            (folder / "finished").touch()
+        for step, cider in enumerate(scores, start=name == "behaviour"):
+            seconds = step * (180 if "scst" in name else 60)
+            record = {"kind": "valid", "updates": step, "seconds": seconds, "cider": cider}
+            history.append(folder / history.FILE, record)
+    monkeypatch.setattr(sys, "argv", ["race", str(tmp_path)])
+    runpy.run_path(str(ROOT / "scripts/lib/race.py"), run_name="__main__")
+    rows = rows_of(tmp_path / "race.md")
+    assert [*rows["scst"].values()] == ["scst", "6.0", "59.0", "62.0, 61.0", "6.0"]
+    assert [*rows["offpolicy_scst"].values()] == ["offpolicy_scst", "3.0", "65.0", "70.0, 60.0", "3.0"]
