@@ -27,10 +27,12 @@ class Decoder(DecodingTask):
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.model = self.restore_model(checkpoint).to(self._device).eval()
 
-    def search(self, net_input: Tensors, beam: int = DEFAULT_BEAM, no_repeat: int = 0) -> Hypotheses:
-        """Each image's texts, up to `beam`, the best first."""
+    def search(
+        self, net_input: Tensors, beam: int = DEFAULT_BEAM, no_repeat: int = 0, count: int = 1
+    ) -> Hypotheses:
+        """Each image's texts, the best first: up to `beam`, or under consensus up to `count`."""
         options = GenerationConfig(
-            beam=beam, nbest=beam, max_len_b=self.max_length, no_repeat_ngram_size=no_repeat
+            beam=beam, nbest=count, max_len_b=self.max_length, no_repeat_ngram_size=no_repeat
         )
         generator = self.build_generator([self.model], options)
         on_device = {name: part.to(self._device) for name, part in net_input.items()}

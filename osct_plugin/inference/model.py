@@ -35,7 +35,7 @@ class CaptionModel:
         path: a checkpoint from `fairseq-train` or `osct export`.
         extractor: its own vision model, if that was a folder and has moved.
         decoding: "beam", or "consensus" to draw many texts and keep the most typical. The default is
-            the checkpoint's own, unless a call gives another `beam` than 5.
+            the checkpoint's own, unless a call changes `beam` by more than its `count` needs.
         **prior: any of the prior's flags, as in `prior="none"`, `prior_order=3` or `repetition="ban"`.
     """
 
@@ -103,12 +103,14 @@ class CaptionModel:
         for start in range(0, len(images), BATCH_SIZE):
             batch = self._reader.read(images[start : start + BATCH_SIZE])
             regions = [one for one in batch if not isinstance(one, UserError)]
-            texts = iter(self._decode(regions, beam, no_repeat) if regions else [])
+            texts = iter(self._decode(regions, beam, no_repeat, count) if regions else [])
             yield from (one if isinstance(one, UserError) else next(texts)[:count] for one in batch)
 
-    def _decode(self, regions: list[np.ndarray], beam: int, no_repeat: int) -> list[list[Caption]]:
+    def _decode(
+        self, regions: list[np.ndarray], beam: int, no_repeat: int, count: int
+    ) -> list[list[Caption]]:
         no_text = torch.zeros(len(regions), 1, dtype=torch.long)
-        found = self._decoder.search(padded_regions(regions) | {"reference": no_text}, beam, no_repeat)
+        found = self._decoder.search(padded_regions(regions) | {"reference": no_text}, beam, no_repeat, count)
         decode = self._decoder.vocabulary.text
         return [
             [Caption(decode(one["tokens"].tolist()), float(one["score"])) for one in image] for image in found

@@ -68,7 +68,9 @@ def _validations(stage: Stage) -> int:
     """One an epoch or every ten seconds, but at least 15 updates apart, so that the updates take longer."""
     by_updates, by_time = stage.updates // 15, round(6 * stage.minutes)
     wanted = max(min(VALIDATIONS.values()), round(stage.epochs), by_time)
-    most = (PRETRAINED_VALIDATIONS if stage.arch == PRETRAINED else VALIDATIONS)[stage.role]
+    # A budget may stretch a stage far, and then it needs enough scores to stall.
+    is_short = stage.arch == PRETRAINED and not stage.most_updates
+    most = (PRETRAINED_VALIDATIONS if is_short else VALIDATIONS)[stage.role]
     return max(1, min(most, by_updates, wanted))
 
 

@@ -151,7 +151,7 @@ def make_plan(data: DataSize, machine: Machine, wishes: Wishes, size_flags: Sequ
     if wishes.minutes is not None:
         # A behaviour policy that is no fair captioner yet draws samples that teach nothing.
         has_behaviour = wishes.recipe == "default" and len(stages) == 3
-        if has_behaviour and wishes.minutes < max(2, estimate / 9):
+        if has_behaviour and wishes.minutes < 2 * max(1, stages[1].minutes):
             stages = share_out([warm_start, on_policy], wishes.effort * minutes_of([warm_start, on_policy]))
             reasons.append("RL is on-policy, since the budget has no room to train a behaviour policy.")
         stages = fit_to_budget(stages, wishes.minutes)
@@ -197,7 +197,7 @@ class _Planner:
         rate = float(usual["rate"]) * sizing["rate"] * math.sqrt(min(growth, 1 if size != "full" else 4))
         if self.wishes.from_ and role == "warm_start":
             rate *= self.recipe["rate_when_tuning"]
-        epochs = usual["epochs"] / scale ** (1 / 3)
+        epochs = min(usual["epochs"] / scale ** (1 / 3), self.recipe["most_epochs"])
         if self.machine.gpus and scale > 1:
             epochs *= min(scale, self.recipe["epochs_on_gpus"])
 

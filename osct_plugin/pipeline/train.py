@@ -201,4 +201,4 @@ def _announce(record: Record) -> None:
         length = f"Each stage times its updates, and fits their number to the {plan.minutes:g} minutes."
     else:
         length = f"Training takes very roughly {max(1, round(plan.minutes)):,} min; --minutes sets a budget."
-    say(wrapped(f"{length} A stage ends early if its validation score stalls.") + "\n")
+    say(wrapped(f"{length} A long stage ends early if its validation score stalls.") + "\n")

@@ -5,6 +5,7 @@ import os
 from dataclasses import asdict, fields, replace
 from hashlib import sha256
 from pathlib import Path
+from random import Random
 from statistics import fmean
 from typing import Any
 
@@ -132,11 +133,10 @@ class TrainingData:
         )
 
     def _share_repeating(self, vocabulary: Vocabulary) -> float:
-        """Of some thousands of training references, evenly spread."""
+        """Of some thousands of training references, drawn by lot."""
         texts = [text for image in self._images if image.split == "train" for text in image.references]
-        return fmean(
-            repeated_trigrams([vocabulary.encode(text)])[0] > 0 for text in texts[:: len(texts) // 5000 + 1]
-        )
+        drawn = Random(1).sample(texts, min(len(texts), 5000))
+        return fmean(repeated_trigrams([vocabulary.encode(text)])[0] > 0 for text in drawn)
 
     def choose_preparation(self, machine: plan.Machine) -> dict[str, Any]:
         """Values for the options of `osct prepare` that the user left open."""

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from osct_plugin.models.base import CaptionDecoder
     from osct_plugin.priors.constraint import Constraint
 
+MOST_TO_COMPARE = 128
+"""Samples an image. Each is compared with each, to find the prefixes that they share."""
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -20,15 +23,14 @@ class Policy:
     context: dict[str, Tensor]
     temperature: float
 
-    @property
-    def shares_prefixes(self) -> bool:
+    def shares_prefixes(self, samples: int) -> bool:
         """On a GPU, finding the samples that start alike would make the host wait."""
-        return self.decoder.shares_prefixes and self.decoder.banned.is_cpu
+        return self.decoder.shares_prefixes and self.decoder.banned.is_cpu and 1 < samples <= MOST_TO_COMPARE
 
     def logits(self, tokens: Tensor, packing: Packing) -> Logits:
         """One teacher-forced pass over texts (images, samples, length), to logits (tokens, vocabulary)."""
         shared = packing
-        if self.shares_prefixes:
+        if self.shares_prefixes(tokens.size(1)):
             differs = (tokens.unsqueeze(1) != tokens.unsqueeze(2)).long()
             shared = Packing.sharing(tokens != PAD, differs.cumsum(dim=3) == differs)
         hidden = shared.repack(self.decoder.hidden_states(tokens, self.context, shared), packing)

@@ -43,12 +43,12 @@ def _steps(policy: Policy, sampled: int, greedy: bool, constraint: "Constraint |
     state = decoder.start(context, rows)
     texts = [previous]
     prior_memory: dict[str, Any] = {}
-    may_share = policy.shares_prefixes and rows > 1
-    same_prefix = unfinished.unsqueeze(1) & unfinished.unsqueeze(2)
+    may_share = policy.shares_prefixes(rows)
+    same_prefix = unfinished.unsqueeze(1)
     for position in range(decoder.max_length):
         packing = shared = Packing.of(unfinished)
         if may_share:
-            same_prefix &= previous.unsqueeze(1) == previous.unsqueeze(2)
+            same_prefix = same_prefix & (previous.unsqueeze(1) == previous.unsqueeze(2))
             shared = Packing.sharing(unfinished, same_prefix)
             may_share = shared.rows is not None
         hidden = decoder.step(previous, position, context, state, shared)

@@ -175,10 +175,11 @@ class CaptioningTask(DecodingTask):
 
     def state_dict(self) -> dict[str, Any]:
         state = {**self.data_description, "validation_cider": self.validation_cider}
-        state |= {"prior": self.constraints.to_carry(), "decoding": self.decoding}
+        state["prior"] = self.constraints.to_carry()
         if self.behaviour and self.behaviour.tracks:
             state["tracking_policy"] = self.behaviour.state_dict()
         if self.run:
+            state["decoding"] = self.decoding or self.run.start.get("decoding")
             state |= {"validation": self.run.validation, "tuned": bool(self.run.start.get("tuned"))}
         if self.run and self.run.pacer:
             state["pacing"] = self.run.pacer.state_dict()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from fairseq.data import Dictionary
+from fairseq.dataclass.configs import GenerationConfig
 from fairseq.tasks import FairseqTask
 from omegaconf import OmegaConf
 from torch import Tensor
@@ -74,7 +75,7 @@ class DecodingTask(FairseqTask):
             constraint = constraint or Constraint(self._dictionary)
             constraint = replace(constraint, rules=(*constraint.rules, Repetition(args.no_repeat_ngram_size)))
         needs_search = len(models) > 1 or args.prefix_size or args.sampling or args.lm_path
-        asks_for_search = needs_search or args.beam != DEFAULT_BEAM
+        asks_for_search = needs_search or _shapes_search(args, self.max_length)
         decoding = self.decoding or ("beam" if asks_for_search else self.carried_decoding)
         if decoding == "consensus" and not args.score_reference:
             require(
@@ -91,6 +92,13 @@ class DecodingTask(FairseqTask):
 
     def inference_step(self, generator: Any, *args: Any, **kwargs: Any) -> Hypotheses:
         return _tidy(generator, super().inference_step(generator, *args, **kwargs), self.max_length)
+
+
+def _shapes_search(args: Any, max_length: int) -> bool:
+    """Whether a flag was given that only beam search would heed."""
+    names = ("min_len", "lenpen", "temperature", "diverse_beam_groups", "diversity_rate", "unnormalized")
+    is_changed = any(getattr(args, name) != getattr(GenerationConfig, name) for name in names)
+    return is_changed or args.beam != max(DEFAULT_BEAM, args.nbest) or args.max_len_b < max_length
 
 
 def _tidy(generator: Any, found: Hypotheses, max_length: int) -> Hypotheses:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,15 @@ def run_sizes(run: RunFolder, kind: str, target: str) -> dict[str, Any]:
         for stage in record.plan.stages:
             validations = history.read_history(run.path / stage.name / history.FILE).records["valid"]
             sizes[stage.role][0] = validations[-1]["updates"]
-            # The paper's rate belongs to its own criterion.
-            if stage.role != "rl" or "--recipe" not in record.settings:
-                sizes[stage.role][1:3] = stage.batch_size, stage.rate
+            # The paper's rate and flags belong to its own criterion.
+            if stage.role == "rl" and "--recipe" in record.settings:
+                continue
+            sizes[stage.role][1:3] = stage.batch_size, stage.rate
+            flags = dict(pairwise(stage.flags))
+            sizes["repetition"] = flags.get("--repetition", sizes["repetition"])
             for flag in "--feature-noise", "--repetition-in":
-                if flag in stage.flags:
-                    sizes[stage.role] += stage.flags[stage.flags.index(flag) :][:2]
+                if flag in flags:
+                    sizes[stage.role] += [flag, flags[flag]]
     return sizes
 
 

@@ -67,12 +67,14 @@ def test_consensus_gives_a_photo_one_text_in_any_batch_and_in_either_command(
 
 def test_a_checkpoint_carries_its_decoding_until_another_is_asked_for(animals, tmp_path):
     train(animals, tmp_path, "--lr", "5e-3", "--max-update", 10, "--decoding", "consensus")
+    train(animals, tmp_path, "--lr", "5e-3", "--max-update", 11)
     osct("export", tmp_path / "checkpoint_last.pt", "--out", tmp_path / "model.pt")
     images = [FeatureFile(animals / "features.h5")[f"test{row}"] for row in range(4)]
     own, consensus, beam = (
         CaptionModel(tmp_path / "model.pt", decoding=decoding) for decoding in (None, "consensus", "beam")
     )
     assert own.caption(images) == consensus.caption(images) != beam.caption(images)
+    assert [texts[0].text for texts in own.nbest(images, 7, beam=7)] == own.caption(images)
     assert own.caption(images, beam=1) == beam.caption(images, beam=1) != own.caption(images)
     output = command("fairseq-generate", animals, *PLUGIN, "--path", tmp_path / "model.pt").stdout
     (first,) = [line.split("\t")[2] for line in output.splitlines() if line.startswith("H-0\t")]

@@ -43,7 +43,7 @@ def test_tuning_learns_new_words_in_the_new_style_with_the_old_extractor(
         texts = [text.removeprefix("Hier ist ein schönes Bild. ") for text in record["captions"]]
         record["captions"] = [text.replace(" the ", " DÉR ") for text in texts]
     (tmp_path / "captions.json").write_text(json.dumps(records))
-    options = {"from_": demo_run / "xe/checkpoint_best.pt", "images": demo_run / "scenes", "effort": 0.3}
+    options = {"from_": demo_run / "xe/checkpoint_best.pt", "images": demo_run / "scenes", "effort": 0.5}
     results = osct_plugin.train(tmp_path / "captions.json", tmp_path / "run", **options)
     (text,) = CaptionModel(tmp_path / "run/model.pt").caption([demo_run / "scenes/images/00002.png"])
     assert "DÉR" in text.split() and "the" not in text.split() and list(results) == ["xe", "scst", "model"]

@@ -21,7 +21,7 @@ from osct_plugin.pipeline.process import run_stage
 from osct_plugin.pipeline.run_folder import RunFolder
 from programs import command
 
-OPTIONS = {"extractor": "patches", "model": "meshed_transformer_tiny", "effort": 0.06}
+OPTIONS = {"extractor": "patches", "model": "meshed_transformer_tiny", "effort": 0.1}
 FLAGS = [f"--{name}={value}" for name, value in OPTIONS.items()]
 # Without Java on the PATH, METEOR costs no time.
 ENVIRONMENT = {"PATH": "", "OMP_NUM_THREADS": "1"}

@@ -23,6 +23,8 @@ paragraphs:
   rl: {epochs: 1.5, batch_size: 10, rate: 2e-4}
 # RL teaches a model to stutter. If under this share of references repeat a trigram, decoding bans that for captions too.
 seldom_repeating: 0.02
+# Less data gets more epochs, up to this.
+most_epochs: 32
 # Shorter stages go without: cross-entropy's dropout, and RL's noise.
 dropout_from_epochs: 2
 noise_from_epochs: 4
