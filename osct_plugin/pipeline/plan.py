@@ -143,6 +143,11 @@ def make_plan(data: DataSize, machine: Machine, wishes: Wishes, size_flags: Sequ
         ]
     if data.kind == "paragraphs":
         reasons.append("The texts are long, so the model may not repeat a trigram.")
+        if wishes.recipe == "default" and not wishes.from_:
+            stages = [warm_start, on_policy]
+            reasons.append(
+                "RL is on-policy, since on long texts a behaviour policy has not repaid its training."
+            )
     elif planner.bans_repeats:
         reasons.append("The references seldom repeat a trigram, so the model's texts may not.")
 

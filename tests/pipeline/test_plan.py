@@ -74,13 +74,20 @@ def test_fairseq_accepts_the_commands(wishes):
         for command in commands(make_plan(DataSize(6000, 6000, 60, 90), TWO_CORES, wishes))
     ]
     assert parsed[0].repetition == "ban" and parsed[-1].finetune_from_model == "my run/xe/checkpoint_best.pt"
-    assert (parsed[-1].criterion == "scst") == (wishes.minutes == 1)
+    assert (parsed[-1].criterion == "scst") == (wishes.recipe == "default")
     if wishes.recipe == "paper":
         assert (parsed[1].arch, parsed[2].truncate_at, parsed[2].lr) == (
             "gru_autoencoder_small",
             0.95,
             [4e-5],
         )
+
+
+@pytest.mark.parametrize(("minutes", "rl"), [(None, "offpolicy"), (20, "offpolicy"), (3, "scst")])
+def test_captions_get_a_behaviour_policy_if_there_is_time_for_it(minutes, rl):
+    plan = make_plan(captions(6000), TWO_CORES, Wishes(minutes=minutes))
+    parsed = options.parse_args_and_arch(options.get_training_parser(), commands(plan)[-1][1:])
+    assert plan.stages[-1].name == rl and hasattr(parsed, "behaviour_path") == (rl == "offpolicy")
 
 
 def test_a_model_may_be_named_with_or_without_its_size():
