@@ -106,7 +106,8 @@ def experiment(script, tmp_path):
 
 
 def test_every_experiment_is_accepted_at_the_papers_size_and_trains_a_shared_stage_once(experiment):
-    results = [experiment(path.name, PROFILE="paper") for path in sorted(ROOT.glob("scripts/experiments/*"))]
+    names = {path.name for path in ROOT.glob("scripts/experiments/*")} - {"race.sh"}
+    results = [experiment(name, PROFILE="paper") for name in sorted(names)]
     assert len(results) == 10 and not any(result.returncode for result in results)
     calls = [call for result in results for call in result.calls]
     assert_accepted(calls, "my data")
@@ -140,6 +141,16 @@ def test_each_profile_is_accepted_and_gives_scst_the_same_time(experiment, profi
     assert value(result.stages["xe"], "--repetition") == (
         "ban" if (profile, length) == ("small", 90) else "none"
     )
+
+
+def test_the_race_gives_both_methods_the_same_settings_and_has_no_papers_size(experiment):
+    result = experiment("race.sh", max_length=90, SEEDS="4")
+    assert result.returncode == 0
+    assert_accepted(result.calls, "my data")
+    on_policy, off_policy = result.stages["race_scst-4"], result.stages["race_offpolicy-4"]
+    for flag in "--decoder-layers", "--samples", "--extremes", "--lr", "--finetune-from-model", "--seed":
+        assert value(on_policy, flag) == value(off_policy, flag)
+    assert "Give PROFILE=small" in experiment("race.sh", PROFILE="paper").stderr
 
 
 def test_new_seeds_share_the_warm_start_and_the_behaviour_policy(experiment):
