@@ -10,6 +10,8 @@ START = "start.pt"
 """In RUN: the model of --from, fitted to the new vocabulary."""
 VALIDATIONS = {"warm_start": 10, "behaviour": 4, "rl": 10}
 """The most that a stage has."""
+VALIDATIONS_WANTED = 4
+"""However quick a stage is, if it has the updates for them."""
 PRETRAINED_VALIDATIONS = {"warm_start": 2, "rl": 3}
 """Its validation split is small, so the best of many scores would only be the luckiest."""
 STALL = {"warm_start": 3, "behaviour": 3, "rl": 4}
@@ -67,7 +69,7 @@ def stage_command(
 def _validations(stage: Stage) -> int:
     """One an epoch or every ten seconds, but at least 15 updates apart, so that the updates take longer."""
     by_updates, by_time = stage.updates // 15, round(6 * stage.minutes)
-    wanted = max(min(VALIDATIONS.values()), round(stage.epochs), by_time)
+    wanted = max(VALIDATIONS_WANTED, round(stage.epochs), by_time)
     # A budget may stretch a stage far, and then it needs enough scores to stall.
     is_short = stage.arch == PRETRAINED and not stage.most_updates
     most = (PRETRAINED_VALIDATIONS if is_short else VALIDATIONS)[stage.role]

@@ -155,7 +155,7 @@ def make_plan(data: DataSize, machine: Machine, wishes: Wishes, size_flags: Sequ
     estimate = minutes_of(stages)
     if wishes.minutes is not None:
         # A behaviour policy that is no fair captioner yet draws samples that teach nothing.
-        has_behaviour = wishes.recipe == "default" and len(stages) == 3
+        has_behaviour = wishes.recipe == "default" and stages[1].role == "behaviour"
         if has_behaviour and wishes.minutes < 2 * max(1, stages[1].minutes):
             stages = share_out([warm_start, on_policy], wishes.effort * minutes_of([warm_start, on_policy]))
             reasons.append("RL is on-policy, since the budget has no room to train a behaviour policy.")

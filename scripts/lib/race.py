@@ -9,6 +9,7 @@ from tabulate import tabulate
 
 from osct_plugin import history
 from osct_plugin.files import write_text
+from osct_plugin.pipeline.run_folder import FINISHED
 from osct_plugin.web.plots import Plot, draw_rows
 
 Curve = list[history.Record]
@@ -20,7 +21,7 @@ def validations(stage: Path) -> Curve:
 
 def read_curves(run: Path, method: str, seconds_before: float) -> list[Curve]:
     """A curve for each finished seed. Until RL starts, the score is the warm start's."""
-    curves = [validations(mark.parent) for mark in sorted(run.glob(f"race_{method}-*/finished"))]
+    curves = [validations(mark.parent) for mark in sorted(run.glob(f"race_{method}-*/{FINISHED}"))]
     return [
         [curve[0], *({**record, "seconds": seconds_before + record["seconds"]} for record in curve)]
         for curve in curves
