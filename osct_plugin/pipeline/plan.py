@@ -123,44 +123,26 @@ def make_plan(data: DataSize, machine: Machine, wishes: Wishes, size_flags: Sequ
     planner = _Planner(data, machine, wishes)
     family, size, reason = planner.choose_model()
     warm_start = planner.stage("xe", "warm_start", family, size)
-    if wishes.recipe == "paper":
-        behaviour = planner.stage("behaviour", "behaviour", "gru_autoencoder", size)
-        rl = planner.paper_stage(family, size)
-    else:
-        behaviour = planner.stage("behaviour", "behaviour", "gru_captioner", size)
-        rl = planner.stage("offpolicy", "rl", family, size, "--criterion", "offpolicy_scst")
-    on_policy = planner.stage("scst", "rl", family, size, "--criterion", "scst")
-    target_flags = [*size_flags, *(["--reward", wishes.reward] if wishes.reward else [])]
-    warm_start, rl, on_policy = (
-        replace(one, flags=[*one.flags, *target_flags]) for one in (warm_start, rl, on_policy)
-    )
-    stages = [warm_start, behaviour, rl]
-    reasons = [f"Model: {warm_start.arch}, {reason}."]
-    if wishes.from_ and wishes.recipe == "default":
-        stages = [warm_start, on_policy]
-        reasons = [
-            f"Model: {wishes.from_}, a {warm_start.arch}. RL is on-policy, since a new GRU would lag it."
-        ]
+    tuned = f"{wishes.from_}, a {warm_start.arch}"
+    reasons = [f"Model: {tuned}." if wishes.from_ else f"Model: {warm_start.arch}, {reason}."]
     if data.kind == "paragraphs":
         reasons.append("The texts are long, so the model may not repeat a trigram.")
-        if wishes.recipe == "default" and not wishes.from_:
-            stages = [warm_start, on_policy]
-            reasons.append(
-                "RL is on-policy, since on long texts a behaviour policy has not repaid its training."
-            )
     elif planner.bans_repeats:
         reasons.append("The references seldom repeat a trigram, so the model's texts may not.")
 
-    stages = share_out(stages, wishes.effort * minutes_of(stages))
-    estimate = minutes_of(stages)
-    if wishes.minutes is not None:
-        # A behaviour policy that is no fair captioner yet draws samples that teach nothing.
-        has_behaviour = wishes.recipe == "default" and stages[1].role == "behaviour"
-        if has_behaviour and wishes.minutes < 2 * max(1, stages[1].minutes):
-            stages = share_out([warm_start, on_policy], wishes.effort * minutes_of([warm_start, on_policy]))
-            reasons.append("RL is on-policy, since the budget has no room to train a behaviour policy.")
-        stages = fit_to_budget(stages, wishes.minutes)
-    return Plan(warm_start.arch, wishes.minutes or estimate, [*map(planner.regularised, stages)], reasons)
+    stages = with_effort([warm_start, *planner.off_policy_stages(family, size)], wishes.effort)
+    if why := planner.why_on_policy(behaviour=stages[1]):
+        on_policy = planner.stage("scst", "rl", family, size, "--criterion", "scst")
+        stages = with_effort([warm_start, on_policy], wishes.effort)
+        reasons.append(f"RL is on-policy, since {why}.")
+
+    target_flags = [*size_flags, *(["--reward", wishes.reward] if wishes.reward else [])]
+    stages = [
+        stage if stage.role == "behaviour" else replace(stage, flags=[*stage.flags, *target_flags])
+        for stage in stages
+    ]
+    plan = within_budget(warm_start.arch, stages, reasons, wishes.minutes)
+    return replace(plan, stages=[*map(planner.regularised, plan.stages)])
 
 
 class _Planner:
@@ -187,6 +169,27 @@ class _Planner:
         if self.data.references < needed:
             return name, "small", f"since the full size needs some {needed:,} references"
         return name, "full", "at full size, since there are GPUs and enough references"
+
+    def off_policy_stages(self, family: str, size: str) -> list[Stage]:
+        """The behaviour policy's training, and the RL that it draws for."""
+        if self.wishes.recipe == "paper":
+            behaviour = self.stage("behaviour", "behaviour", "gru_autoencoder", size)
+            return [behaviour, self.paper_stage(family, size)]
+        behaviour = self.stage("behaviour", "behaviour", "gru_captioner", size)
+        return [behaviour, self.stage("offpolicy", "rl", family, size, "--criterion", "offpolicy_scst")]
+
+    def why_on_policy(self, behaviour: Stage) -> str | None:
+        """The reason to do without this behaviour policy, if there is one."""
+        if self.wishes.recipe == "paper":
+            return None
+        if self.wishes.from_:
+            return "a new GRU would lag a model that is trained already"
+        if self.data.kind == "paragraphs":
+            return "on long texts a behaviour policy has not repaid its training"
+        # A behaviour policy that is no fair captioner yet draws samples that teach nothing.
+        if self.wishes.minutes is not None and self.wishes.minutes < 2 * max(1, behaviour.minutes):
+            return "the budget has no room to train a behaviour policy"
+        return None
 
     def stage(self, name: str, role: str, family: str, size: str, *flags: str) -> Stage:
         usual, sizing = self.usual[role], self.recipe["sizes"][size]
@@ -296,10 +299,16 @@ def share_out(stages: list[Stage], minutes: float) -> list[Stage]:
     ]
 
 
-def fit_to_budget(stages: list[Stage], budget: float) -> list[Stage]:
+def with_effort(stages: list[Stage], effort: float) -> list[Stage]:
+    return share_out(stages, effort * minutes_of(stages))
+
+
+def within_budget(model: str, stages: list[Stage], reasons: list[str], budget: float | None) -> Plan:
+    if budget is None:
+        return Plan(model, minutes_of(stages), stages, reasons)
     fitted = []
     for usual, shared in zip(stages, share_out(stages, TRAINING_SHARE * budget), strict=True):
         # Cross-entropy soon memorises its references. RL gains for far longer, and gets what time is left.
         most_updates = usual.updates * (20 if usual.role == "rl" else 2)
         fitted.append(replace(shared, updates=min(shared.updates, most_updates), most_updates=most_updates))
-    return fitted
+    return Plan(model, budget, fitted, reasons)

@@ -14,9 +14,8 @@ from osct_plugin.pipeline.plan import (
     Plan,
     Stage,
     Wishes,
-    fit_to_budget,
-    minutes_of,
-    share_out,
+    with_effort,
+    within_budget,
 )
 
 
@@ -60,16 +59,13 @@ def make_pretrained_plan(
                 flags,
             )
         )
-    stages = share_out(stages, wishes.effort * minutes_of(stages))
     why = (
         ""
         if wishes.model or wishes.from_
         else f", since {data.photos:,} photos are too few to learn from scratch"
     )
     reasons = [f"Model: the pretrained {name}, with an adapter{why}."]
-    if wishes.minutes is None:
-        return Plan(name, minutes_of(stages), stages, reasons)
-    return Plan(name, wishes.minutes, fit_to_budget(stages, wishes.minutes), reasons)
+    return within_budget(name, with_effort(stages, wishes.effort), reasons, wishes.minutes)
 
 
 def extraction_minutes(photos: int, machine: Machine) -> float:
