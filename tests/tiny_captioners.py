@@ -1,5 +1,7 @@
 """Tiny random captioners, built from their configs, with a tokeniser that is learned on the spot."""
 
+import json
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -61,4 +63,17 @@ def save_captioner(folder, family, language_model="llama"):
     model.generation_config.eos_token_id = [1, SPECIAL.index("<end_of_utterance>")]
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    if family == "smolvlm":
+        name_video_processor(folder)
     return folder
+
+
+def name_video_processor(folder):
+    """As SmolVLM2's files do. That processor needs torchvision."""
+    path = folder / "processor_config.json"
+    video = {"video_processor_type": "SmolVLMVideoProcessor"}
+    settings = json.loads(path.read_text()) | {
+        "processor_class": "SmolVLMProcessor",
+        "video_processor": video,
+    }
+    path.write_text(json.dumps(settings))

@@ -12,7 +12,7 @@ VALIDATIONS = {"warm_start": 10, "behaviour": 4, "rl": 10}
 """The most that a stage has."""
 VALIDATIONS_WANTED = 4
 """However quick a stage is, if it has the updates for them."""
-PRETRAINED_VALIDATIONS = {"warm_start": 2, "rl": 3}
+PRETRAINED_VALIDATIONS = 2
 """Its validation split is small, so the best of many scores would only be the luckiest."""
 STALL = {"warm_start": 3, "behaviour": 3, "rl": 4}
 """Validations without a better score that end a stage. RL's scores are the noisier."""
@@ -72,7 +72,7 @@ def _validations(stage: Stage) -> int:
     wanted = max(VALIDATIONS_WANTED, round(stage.epochs), by_time)
     # A budget may stretch a stage far, and then it needs enough scores to stall.
     is_short = stage.arch == PRETRAINED and not stage.most_updates
-    most = (PRETRAINED_VALIDATIONS if is_short else VALIDATIONS)[stage.role]
+    most = PRETRAINED_VALIDATIONS if is_short else VALIDATIONS[stage.role]
     return max(1, min(most, by_updates, wanted))
 
 

@@ -26,8 +26,9 @@ def captioner_for(photos: int) -> str | None:
 
 
 def make_pretrained_plan(
-    data: DataSize, machine: Machine, wishes: Wishes, name: str, size_flags: Sequence[str] = ()
+    data: DataSize, machine: Machine, wishes: Wishes, name: str, weights: int, size_flags: Sequence[str] = ()
 ) -> Plan:
+    """`weights` counts those of the captioner's language model, which an update's time follows."""
     require(
         wishes.recipe == "default",
         "--recipe paper is for a model from scratch. Give --model meshed_transformer.",
@@ -39,12 +40,15 @@ def make_pretrained_plan(
     text = wishes.prompt or (None if size_flags else recipe["prompts"][kind])
     prompt = ["--prompt", text] if text else []
     shared = [*size_flags, *prompt, *(["--reward", wishes.reward] if wishes.reward else []), *OPTIMISER]
+    least_seconds = recipes.load("default")["least_seconds_an_update"]
+    tokens = recipe["prefix_as_tokens"] + data.mean_length
+    cost = tokens / (recipe["prefix_as_tokens"] + recipe["tokens"]) * weights / recipe["weights"]
     stages = []
     for stage_name, role in ("xe", "warm_start"), ("scst", "rl"):
         usual, updates_an_epoch = recipe[role], math.ceil(data.photos / batch_size)
         epochs = usual["epochs"] * min(2, (recipe["photos"] / data.photos) ** recipe["epochs_fall_by"])
         updates = max(FEWEST_UPDATES, round(epochs * updates_an_epoch))
-        seconds = batch_size * usual["seconds_a_photo"] * (data.mean_length + 15) / 27 / _cores(machine)
+        seconds = least_seconds + batch_size * usual["seconds_a_photo"] * cost / _cores(machine)
         flags = [*usual["flags"], *shared]
         stages.append(
             Stage(

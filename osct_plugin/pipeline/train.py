@@ -31,7 +31,7 @@ from osct_plugin.pipeline.run_folder import Record, RunFolder
 from osct_plugin.pipeline.training_data import TrainingData, given_flags
 from osct_plugin.progress import say, wrapped
 from osct_plugin.rewards.spec import parse_reward
-from osct_plugin.vision.captioners import download_megabytes
+from osct_plugin.vision.captioners import download_megabytes, language_weights
 from osct_plugin.web.findings import too_few_photos
 
 TITLES = {"warm_start": "Warm start", "behaviour": "Behaviour policy", "rl": "RL"}
@@ -112,7 +112,8 @@ class Training:
         captioner = self._data.settle_captioner(wishes.model, may_choose=wishes.recipe == "default")
         size, size_flags = self._data.size(), self._earlier.size_flags if self._earlier else ()
         if captioner:
-            plan = make_pretrained_plan(size, self._machine, wishes, captioner, size_flags)
+            weights = language_weights(captioner)
+            plan = make_pretrained_plan(size, self._machine, wishes, captioner, weights, size_flags)
         else:
             if self._earlier:
                 wishes = replace(wishes, model=_model_to_tune(self._earlier, wishes.model))

@@ -65,10 +65,14 @@ def load_config(name: str) -> Any:
 def load_processor(name: str) -> Any:
     import transformers
 
-    load_config(name)
+    # SmolVLM2's own processor is Idefics3's with video added, and for that it needs torchvision.
+    is_smolvlm2 = load_config(name).model_type == "smolvlm"
+    loader = transformers.Idefics3Processor if is_smolvlm2 else transformers.AutoProcessor
     try:
-        processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, ImportError) as error:
+        processor = loader.from_pretrained(name, trust_remote_code=False)
+    except ImportError as error:
+        raise UserError(f"{name} needs a package that is missing. {' '.join(str(error).split())}") from error
+    except (OSError, ValueError) as error:
         raise _unreachable(name, error) from error
     require(
         bool(getattr(processor, "chat_template", None)), f"osct cannot train {name}: it has no chat template."
@@ -106,6 +110,12 @@ def revision(name: str) -> str:
             file.seek(max(0, path.stat().st_size - 2**22))
             digest.update(file.read())
     return f"weights-{digest.hexdigest()[:16]}"
+
+
+def language_weights(name: str) -> int:
+    """Roughly how many weights its language model's layers have, from the config alone."""
+    settings = load_config(name).text_config
+    return 12 * settings.num_hidden_layers * settings.hidden_size**2
 
 
 def download_megabytes(name: str) -> int | None:

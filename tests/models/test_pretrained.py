@@ -23,14 +23,14 @@ from osct_plugin.pipeline import recipes
 from osct_plugin.rl.log_probs import FrozenHeadLogits, log_probabilities
 from osct_plugin.vision import captioners
 from programs import command
-from tiny_captioners import save_captioner
+from tiny_captioners import name_video_processor, save_captioner
 
 PROMPT = "Describe the photo."
-ONE_FAMILY = pytest.mark.parametrize("tiny", ["idefics3"], indirect=True, scope="module")
+ONE_FAMILY = pytest.mark.parametrize("tiny", ["smolvlm"], indirect=True, scope="module")
 FLAGS = ["--prompt", PROMPT, "--precision", "float32"]
 
 
-@pytest.fixture(scope="module", params=["idefics3", "llava"])
+@pytest.fixture(scope="module", params=["idefics3", "smolvlm", "llava"])
 def tiny(request, tmp_path_factory):
     """A model, and its DATA folder, in which every other example has two images."""
     folder = tmp_path_factory.mktemp(request.param)
@@ -253,3 +253,10 @@ def test_a_model_that_cannot_share_a_prefix_is_refused_by_name(tmp_path):
     (tmp_path / "own.py").write_text("raise SystemExit")
     with pytest.raises(UserError, match="never runs a model's own code"):
         captioners.load_config(str(tmp_path))
+
+
+@pytest.mark.skipif(transformers.is_torchvision_available(), reason="the package that it needs is here")
+def test_a_processor_that_needs_another_package_names_it(tmp_path):
+    name_video_processor(save_captioner(tmp_path, "idefics3"))
+    with pytest.raises(UserError, match=r"needs a package that is missing.*Torchvision"):
+        captioners.load_processor(str(tmp_path))

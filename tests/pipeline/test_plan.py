@@ -13,6 +13,7 @@ from helpers import ROOT
 from osct_plugin import UserError
 from osct_plugin.pipeline.commands import stage_command
 from osct_plugin.pipeline.plan import DataSize, Machine, Wishes, choose_features, make_plan, rarest_token
+from osct_plugin.pipeline.pretrained_plan import make_pretrained_plan
 
 TWO_CORES, EIGHT_GPUS = Machine(2), Machine(64, 8)
 
@@ -124,3 +125,12 @@ def test_captions_may_repeat_a_trigram_only_if_their_references_do(repeating, ru
     warm_start, _, rl = (dict(pairwise(stage.flags)) for stage in plan.stages)
     assert warm_start["--repetition"] == rule
     assert rl.get("--repetition-in") == ("evaluation" if rule == "ban" else None)
+
+
+def test_a_larger_pretrained_captioner_gets_the_same_updates_and_a_longer_estimate():
+    small, large = (
+        make_pretrained_plan(captions(100), TWO_CORES, Wishes(), "org/name", weights)
+        for weights in (10**8, 10**9)
+    )
+    assert [stage.updates for stage in small.stages] == [stage.updates for stage in large.stages]
+    assert large.minutes == pytest.approx(10 * small.minutes, rel=0.05)

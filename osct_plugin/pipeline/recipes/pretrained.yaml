@@ -1,6 +1,6 @@
 # How `osct train` tunes a pretrained captioner. These settings suit `photos` training photos.
 
-model: HuggingFaceTB/SmolVLM-256M-Instruct
+model: HuggingFaceTB/SmolVLM2-500M-Video-Instruct
 # With fewer training photos than this, a model from scratch is the poorer choice.
 below_photos: 1000
 prompts:
@@ -13,7 +13,13 @@ epochs_fall_by: 0.5
 # In photos. Each brings up to five references, or its samples.
 batch_size: 4
 
-# The seconds are one core's, on captions, and serve only for the first estimate of the time.
-warm_start: {epochs: 3, rate: 1e-3, seconds_a_photo: 0.9, flags: [--criterion, image_cross_entropy]}
-rl: {epochs: 6, rate: 1e-3, seconds_a_photo: 2.0, flags: [--criterion, scst]}
+warm_start: {epochs: 3, rate: 1e-3, seconds_a_photo: 2.3, flags: [--criterion, image_cross_entropy]}
+rl: {epochs: 3, rate: 1e-3, seconds_a_photo: 4.5, flags: [--criterion, scst]}
 seconds_to_extract: 2.5
+
+# The seconds serve only for the first estimate of the time. They are one core's, for a language model
+# of this many weights and texts of this many tokens.
+weights: 350_000_000
+tokens: 12
+# A photo's prefix, which its five texts share, costs as much as this many more tokens in each.
+prefix_as_tokens: 15
