@@ -41,6 +41,7 @@ PHASES = (
     "forward and backward",
     "optimiser",
 )
+SUFFIXES = {"full": "", "small": "_small", "tiny": "_tiny"}
 IMAGES, WARM_UP = 1500, 3
 
 
@@ -53,7 +54,8 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--updates", type=int, choices=range(1, 61), metavar="N", help="to time (default: 15, or 50 on a GPU)"
     )
-    add("--size", choices=["full", "small", "tiny"], default="full", help="of the models (default: full)")
+    add("--size", choices=SUFFIXES, default="full", help="of the models (default: full)")
+    add("--behaviour-size", choices=SUFFIXES, help="of the behaviour policy alone (default: --size)")
     add("flags", nargs="*", metavar="FAIRSEQ_FLAG")
     return parser.parse_args()
 
@@ -63,7 +65,8 @@ def new_process() -> ProcessPoolExecutor:
 
 
 def run_workload(name: str, args: argparse.Namespace, on_gpu: bool, scratch: Path) -> list[dict[str, Any]]:
-    workload, data, size = WORKLOADS[name], scratch / "data", "" if args.size == "full" else f"_{args.size}"
+    workload, data = WORKLOADS[name], scratch / "data"
+    size, behaviour_size = SUFFIXES[args.size], SUFFIXES[args.behaviour_size or args.size]
     print(f"Timing {name}", file=sys.stderr)
     write_workload(data, workload, IMAGES)
     batch = workload.gpu_batch if on_gpu else workload.cpu_batch
@@ -75,7 +78,7 @@ def run_workload(name: str, args: argparse.Namespace, on_gpu: bool, scratch: Pat
             flags[method] = [*own.split(), "--arch", arch, "--batch-size", str(batch)]
             if behaviour:
                 process.submit(
-                    measure.save_untrained, data, behaviour + size, scratch / f"{method}.pt"
+                    measure.save_untrained, data, behaviour + behaviour_size, scratch / f"{method}.pt"
                 ).result()
                 flags[method] += ["--behaviour-path", str(scratch / f"{method}.pt")]
             flags[method] += args.flags
