@@ -59,6 +59,10 @@ class Wishes:
     from_: Path | None = None
     prompt: str | None = None
 
+    @property
+    def reward_flags(self) -> list[str]:
+        return ["--reward", self.reward] if self.reward else []
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -136,7 +140,7 @@ def make_plan(data: DataSize, machine: Machine, wishes: Wishes, size_flags: Sequ
         stages = with_effort([warm_start, on_policy], wishes.effort)
         reasons.append(f"RL is on-policy, since {why}.")
 
-    target_flags = [*size_flags, *(["--reward", wishes.reward] if wishes.reward else [])]
+    target_flags = [*size_flags, *wishes.reward_flags]
     stages = [
         stage if stage.role == "behaviour" else replace(stage, flags=[*stage.flags, *target_flags])
         for stage in stages

@@ -39,7 +39,7 @@ def make_pretrained_plan(
     # An adapter that is tuned further has its own prompt among `size_flags`.
     text = wishes.prompt or (None if size_flags else recipe["prompts"][kind])
     prompt = ["--prompt", text] if text else []
-    shared = [*size_flags, *prompt, *(["--reward", wishes.reward] if wishes.reward else []), *OPTIMISER]
+    shared = [*size_flags, *prompt, *wishes.reward_flags, *OPTIMISER]
     least_seconds = recipes.load("default")["least_seconds_an_update"]
     tokens = recipe["prefix_as_tokens"] + data.mean_length
     cost = tokens / (recipe["prefix_as_tokens"] + recipe["tokens"]) * weights / recipe["weights"]

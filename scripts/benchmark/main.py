@@ -16,6 +16,8 @@ import torch
 from tabulate import tabulate
 from workloads import WORKLOADS, write_workload
 
+from osct_plugin.pipeline import recipes
+
 PAPER = (
     "--behaviour-mode frozen --samples 1 --policy-temperature 1 --baseline target_greedy --ratio ris "
     "--truncation floor --truncate-at 0.95 --weight-scope sequence --rl-weight 0.5 --kl-weight 0.05 "
@@ -41,7 +43,7 @@ PHASES = (
     "forward and backward",
     "optimiser",
 )
-SUFFIXES = {"full": "", "small": "_small", "tiny": "_tiny"}
+SUFFIXES = {size: sizing["suffix"] for size, sizing in recipes.load("default")["sizes"].items()}
 IMAGES, WARM_UP = 1500, 3
 
 
