@@ -17,6 +17,7 @@ from osct_plugin.cli.main import main
 from osct_plugin.data.writing import TextSummary, write_folder
 from osct_plugin.models.packing import Packing
 from osct_plugin.rl.policy import Policy
+from osct_plugin.rl.rollout import Drawn
 from osct_plugin.sources.example import SPLITS, Example
 from osct_plugin.sources.regions import FeatureSource, Regions
 from osct_plugin.text import ptb
@@ -149,6 +150,13 @@ def log_policy(model, words, context, temperature=1):
     packing = Packing(words.shape)
     logits = model.decoder.policy_logits(model.decoder.hidden_states(words, context, packing), temperature)
     return packing.unpack(logits.float().log_softmax(dim=1))
+
+
+def always_draw(run, tokens, log_probs=None):
+    """On-policy, nothing reads the log-probabilities."""
+    run.criterion.draw = lambda *_: Drawn(
+        tokens, torch.zeros(tokens.shape) if log_probs is None else log_probs
+    )
 
 
 def policy_gradient(run, sample):

@@ -36,7 +36,7 @@ def recorded_main(cfg, folder):
         "behaviour": behaviour and behaviour.model.state_dict(),
     }
     torch.save(
-        {"drawn": drawn[0], "weights": weights},
+        {"drawn": drawn[0].tokens, "weights": weights},
         folder / f"rank{cfg.distributed_training.distributed_rank}.pt",
     )
 

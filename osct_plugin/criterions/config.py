@@ -46,6 +46,7 @@ class OffPolicyConfig(SelfCriticalConfig):
     behaviour_path: Optional[str] = option(None, "checkpoint of b, the policy that draws the samples")
     behaviour_mode: BEHAVIOUR_MODES = option("tracking", "distil b from the target at every update, or not")
     tracking_lr_scale: float = option(10.0, "b's learning rate, as a multiple of the target's")
+    tracked_samples: int = option(1, "how many of an image's rescored texts b is distilled on")
     ratio: RATIOS = option("is", "each token's ratio: pi / b, or pi / (lambda pi + (1 - lambda) b)")
     ris_lambda: float = option(0.5, "lambda, for --ratio ris")
     truncation: TRUNCATIONS = option("cap", "floor is max(c, ratio) and cap is min(c, ratio)")
@@ -81,6 +82,7 @@ def check_off_policy_options(cfg: OffPolicyConfig) -> None:
         "Train one with --arch gru_captioner, or use --criterion scst.",
     )
     require(cfg.tracking_lr_scale > 0, "--tracking-lr-scale must be above 0. Or use --behaviour-mode frozen.")
+    require(cfg.tracked_samples >= 1, "--tracked-samples must be at least 1. Or use --behaviour-mode frozen.")
     require(0 <= cfg.ris_lambda < 1, "--ris-lambda must be at least 0 and below 1.")
     require(cfg.truncate_at > 0, "--truncate-at must be above 0.")
     require(cfg.kl_weight >= 0, "--kl-weight must not be negative.")

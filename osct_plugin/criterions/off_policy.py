@@ -16,6 +16,7 @@ class OffPolicySelfCritical(SelfCritical):
     def __init__(self, cfg: OffPolicyConfig, task: CaptioningTask) -> None:
         super().__init__(cfg, task)
         self.weighting, self.kl_weight = weighting_of(cfg), cfg.kl_weight
+        self.tracked_samples = cfg.tracked_samples
 
     @classmethod
     def needs(cls, cfg: Any, max_length: int) -> RlNeeds:

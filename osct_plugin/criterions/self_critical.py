@@ -6,19 +6,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from fairseq import metrics
 from fairseq.criterions import FairseqCriterion, register_criterion
 from torch import Tensor
-from torch.nn import functional
 
 from osct_plugin.criterions.config import SelfCriticalConfig, rl_needs
 from osct_plugin.errors import require
 from osct_plugin.models.base import Captioner, Tensors
 from osct_plugin.rl import diagnostics
 from osct_plugin.rl.estimators import Weighting, extreme_samples, leave_one_out_baseline, policy_gradient_loss
-from osct_plugin.rl.policy import Policy, cross_entropy, rescore
-from osct_plugin.rl.rollout import Sampler
+from osct_plugin.rl.policy import Policy, Rescoring, cross_entropy
+from osct_plugin.rl.rollout import Drawn, Sampler
 from osct_plugin.tasks.captioning import CaptioningTask
 from osct_plugin.tasks.training_run import RlNeeds
 from osct_plugin.text.vocabulary import PAD
@@ -36,7 +34,7 @@ class SelfCritical(FairseqCriterion):
         super().__init__(task)
         require(isinstance(task, CaptioningTask), "Self-critical training needs --task captioning.")
         self.cfg, self.behaviour, self.constraints = cfg, task.behaviour, task.constraints
-        self.weighting, self.kl_weight = Weighting(), 0.0
+        self.weighting, self.kl_weight, self.tracked_samples = Weighting(), 0.0, 0
         self.sample_target, self.sample_behaviour = Sampler(), Sampler()
         samples_under_prior = self.constraints.sampling and self.constraints.sampling.prior
         evaluates_under_prior = self.constraints.evaluation and self.constraints.evaluation.prior
@@ -81,7 +79,7 @@ class SelfCritical(FairseqCriterion):
 
     def policy_gradient(
         self, target: Policy, behaviour: Policy | None, sample: dict[str, Any]
-    ) -> tuple[Tensor, Tensor, Log]:
+    ) -> tuple[Tensor, Tensor | float, Log]:
         """The RL update, on a batch, which fairseq calls `sample`. Tokens are (images, samples, length).
 
         Gives the target's loss summed over tokens, the behaviour policy's loss, and sums to log.
@@ -89,36 +87,39 @@ class SelfCritical(FairseqCriterion):
         cfg = self.cfg
 
         # Sample and reward, unless a CUDA graph was handed both. A greedy baseline's text comes last.
-        texts = sample["texts"] if "texts" in sample else self.draw(target, behaviour)
-        scores, sums = (sample["scores"], {}) if "scores" in sample else self.score(texts, sample)
-        tokens, rewards = texts[:, : cfg.samples], scores[:, : cfg.samples]
+        sums: Log = {}
+        if "scores" in sample:
+            drawn, scores = Drawn(sample["texts"], sample["log_probs"]), sample["scores"]
+        else:
+            drawn = self.draw(target, behaviour)
+            scores, sums = self.score(drawn.tokens, sample)
+        samples, rewards = drawn.first(cfg.samples), scores[:, : cfg.samples]
 
         # Advantage. Only the extremes may be kept, and are then compared with each other alone.
         baseline = leave_one_out_baseline(rewards) if cfg.baseline == "leave_one_out" else scores[:, -1:]
-        sums |= diagnostics.sample_sums(tokens, rewards, baseline)
-        tokens, advantage = self.keep(tokens, rewards, baseline)
+        sums |= diagnostics.sample_sums(samples.tokens, rewards, baseline)
+        tokens, advantage = self.keep(samples.tokens, rewards, baseline)
 
-        # Rescore, in one teacher-forced pass for each policy
-        ignores_prior = cfg.prior_gradient == "unmasked"
-        rescored, prior_sums = rescore(tokens, target, behaviour, self.constraints.sampling, ignores_prior)
+        # Rescore, in one teacher-forced pass
+        rescoring = Rescoring(tokens, target, self.constraints.sampling)
+        tracking_loss, kl_sums = self.track(rescoring, behaviour)
+        rescored = rescoring.finish(unmasked=cfg.prior_gradient == "unmasked")
 
         # Importance weights, and the target's loss. `log_trained` is log π with its gradient.
         not_padding = tokens != PAD
-        log_ratio = rescored.log_target - rescored.log_behaviour
+        log_behaviour = samples.log_probs_of(tokens) if behaviour else rescored.log_target
+        log_ratio = rescored.log_target - log_behaviour
         weight = self.weighting(log_ratio, not_padding)
         loss = policy_gradient_loss(rescored.log_trained, log_ratio, advantage, weight, self.kl_weight)
 
-        # The behaviour policy tracks the target by imitating it. This has a gradient, but its value is 0.
-        tracking_loss = (rescored.imitation * not_padding).sum() / not_padding.sum()
-
-        sums |= diagnostics.policy_sums(rescored.entropy, rescored.kl, not_padding, weight)
-        return loss, tracking_loss, sums | prior_sums
+        sums |= diagnostics.policy_sums(rescored.entropy, not_padding, weight)
+        return loss, tracking_loss, sums | kl_sums | rescoring.prior_sums
 
     def policy(self, model: Captioner, sample: dict[str, Any]) -> Policy:
         return Policy(model.decoder, model.context(sample["net_input"]), self.cfg.policy_temperature)
 
-    def draw(self, target: Policy, behaviour: Policy | None) -> Tensor:
-        """Tokens (images, samples, length), with one more text an image for a greedy baseline."""
+    def draw(self, target: Policy, behaviour: Policy | None) -> Drawn:
+        """Each image's samples, and one more text for a greedy baseline."""
         count, sampling, for_baseline = self.cfg.samples, self.constraints.sampling, self.constraints.baseline
         draw_target = partial(self.sample_target, target)
         draw = partial(self.sample_behaviour, behaviour) if behaviour else draw_target
@@ -127,11 +128,7 @@ class SelfCritical(FairseqCriterion):
         draw_greedy = draw_target if self.cfg.baseline == "target_greedy" else draw
         if draw_greedy is draw and for_baseline is sampling:
             return draw(count, True, sampling)
-        texts = draw(count, False, sampling), draw_greedy(0, True, for_baseline)
-        length = max(part.size(2) for part in texts)
-        return torch.cat(
-            [functional.pad(part, (0, length - part.size(2)), value=PAD) for part in texts], dim=1
-        )
+        return draw(count, False, sampling).followed_by(draw_greedy(0, True, for_baseline))
 
     def score(self, texts: Tensor, sample: dict[str, Any]) -> tuple[Tensor, Log]:
         """The rewards (images, texts), and the sums of their terms over the samples."""
@@ -160,6 +157,14 @@ class SelfCritical(FairseqCriterion):
             # Centred again, or every text would be pushed up or down with the skew of the rewards.
             advantage = rewards - leave_one_out_baseline(rewards)
         return tokens.take_along_dim(kept.unsqueeze(2), dim=1), advantage
+
+    def track(self, rescoring: Rescoring, behaviour: Policy | None) -> tuple[Tensor | float, Log]:
+        """The loss by which b imitates the target, with a gradient but the value 0, and sums for `kl`."""
+        if behaviour is None:
+            return 0.0, {"kl": 0, "compared": 1}
+        compared, mask = rescoring.compare(behaviour, self.tracked_samples)
+        sums = {"kl": (compared.kl * mask).sum(), "compared": mask.sum()}
+        return (compared.imitation * mask).sum() / mask.sum(), sums
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[Log]) -> None:

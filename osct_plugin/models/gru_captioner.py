@@ -35,7 +35,8 @@ class GruDecoder(CaptionDecoder):
 
     def context(self, encoded: Tensors) -> Tensors:
         keys = self.key(encoded["regions"])
-        values = encoded["regions"].to(keys.dtype)
+        # `combine` is linear in what is seen, so its half for that is applied once to each region.
+        values = devices.linear(encoded["regions"], self.combine.weight.chunk(2, dim=1)[1], self.combine.bias)
         weight, _, bias, _ = self._gru_weights()
         from_image = devices.linear(encoded["pooled"], weight.chunk(2, dim=1)[1], bias)
         context = {"keys": keys, "values": values, "from_image": from_image}
@@ -78,7 +79,8 @@ class GruDecoder(CaptionDecoder):
     def _read_out(self, states: Tensor, context: Tensors, packing: Packing) -> Tensor:
         """Let states (images, samples, length, width) query the regions."""
         seen = attend_to_regions(states, context["keys"], context["values"], context["present"])
-        return self.dropout(self.combine(packing.pack(torch.cat([states, seen], dim=3))).tanh())
+        from_states = devices.linear(packing.pack(states), self.combine.weight.chunk(2, dim=1)[0], None)
+        return self.dropout((from_states + packing.pack(seen)).tanh())
 
 
 class GruCaptioner(Captioner):

@@ -47,9 +47,20 @@ class Packing:
         rows = packing.unpack(torch.arange(len(packing.index))).gather(1, first)
         return cls(packing.shape, packing.index, rows.flatten())
 
+    def rows_of(self, other: "Packing") -> Tensor | None:
+        """The token here that stands for each of `other`, a finer packing. `None` if they match."""
+        return None if self.rows is None else other.pack(self.rows.view(self.shape))
+
     def repack(self, packed: Tensor, other: "Packing") -> Tensor:
-        """Equals `other.pack(self.unpack(packed))`, for two packings of one mask."""
-        return packed if self.rows is None else packed.index_select(0, other.pack(self.rows.view(self.shape)))
+        """Equals `other.pack(self.unpack(packed))`."""
+        rows = self.rows_of(other)
+        return packed if rows is None else packed.index_select(0, rows)
+
+    def occurrences(self, mask: Tensor) -> Tensor:
+        """(tokens,): how many places of `mask` each token stands for."""
+        if self.rows is None or self.index is None:
+            return self.pack(mask)
+        return self.rows[mask.flatten()].bincount(minlength=len(self.index))
 
     def pack(self, grid: Tensor) -> Tensor:
         """(images, samples, length, ...) to (tokens, ...)."""

@@ -31,10 +31,10 @@ class Allowed:
         never = words.new_zeros(len(words))
         return cls(torch.where(words, 0.0, BANNED_LOGIT), words.sum(dim=1, dtype=torch.int32), never, never)
 
-    def sums(self, mask: Tensor) -> dict[str, Tensor]:
-        """The diagnostics, summed over the rows that are not padding."""
+    def sums(self, counts: Tensor) -> dict[str, Tensor]:
+        """The diagnostics, summed over the rows, each as often as `counts` says. Padding counts 0."""
         parts = {"allowed_words": self.count, "backed_off": self.backed_off, "fallbacks": self.fallback}
-        return {name: (part * mask).sum() for name, part in parts.items()} | {"constrained": mask.sum()}
+        return {name: (part * counts).sum() for name, part in parts.items()} | {"constrained": counts.sum()}
 
 
 class Prior:

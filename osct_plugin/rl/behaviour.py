@@ -42,10 +42,12 @@ class BehaviourPolicy:
             distributed.all_reduce(total)
             parts = total.split([gradient.numel() for gradient in gradients])
             torch._foreach_copy_(gradients, [*map(Tensor.view_as, parts, gradients)])
-        torch._foreach_div_(gradients, total_scale)
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.CLIP_NORM, foreach=True)
-        # The fused Adam then skips a batch that overflowed in half precision, without the host waiting.
-        self._optimiser.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        # The fused Adam divides by the scale, which takes the mean and clips it without a pass of its own.
+        # It skips a batch that overflowed in half precision, without the host waiting.
+        optimiser: Any = self._optimiser
+        optimiser.grad_scale = (norm / self.CLIP_NORM).clamp(min=total_scale)
+        optimiser.found_inf = (~norm.isfinite()).float()
         self._optimiser.param_groups[0]["lr"] = self._rate * target_rate
         self._optimiser.step()
         self._optimiser.zero_grad()

@@ -21,7 +21,7 @@ _COUNTED_OVER = {
     "advantage_abs": "samples",
     "alike": "images",
     "entropy": "tokens",
-    "kl": "tokens",
+    "kl": "compared",
     "weight": "tokens",
     "weight_max": "batches",
     "weight_ess": "batches",
@@ -60,14 +60,13 @@ def term_sums(parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: total for name, total in sums.items() if terms != {"cider"} or name == "bad_endings"}
 
 
-def policy_sums(entropy: Tensor, kl: Tensor, mask: Tensor, weight: Tensor) -> dict[str, Tensor | int]:
+def policy_sums(entropy: Tensor, mask: Tensor, weight: Tensor) -> dict[str, Tensor | int]:
     """Sums over the rescored tokens. `mask` is false for padding."""
     shares = weight / weight.max().clamp(min=1e-37)
     return {
         "batches": 1,
         "tokens": mask.sum(),
         "entropy": (entropy * mask).sum(),
-        "kl": (kl * mask).sum(),
         "weight": weight.sum(),
         "weight_max": weight.max(),
         "weight_ess": shares.sum().square() / (shares.square().sum() * mask.sum()).clamp(min=1e-37),

@@ -1,7 +1,7 @@
 """Log-probabilities of given tokens, without ever holding (tokens, vocabulary) in float32.
 
 The logits are read in chunks, and each chunk is overwritten with the gradient that it will need.
-So every function here uses its logits up.
+So the functions here use their logits up.
 """
 
 from typing import Any, NamedTuple
@@ -13,14 +13,18 @@ CPU_CHUNK, GPU_CHUNK = 2**18, 2**24
 """Logits in a chunk: on a CPU what fits its cache, and on a GPU enough to keep the launches few."""
 
 
-class Compared(NamedTuple):
-    """The target policy π and the behaviour policy b at each token. Under a prior, both are masked."""
+class Rescored(NamedTuple):
+    """The target policy π at each token. Under a prior, it is masked."""
 
     log_trained: Tensor
     """`log_target`, or its unmasked form. It alone carries the target's gradient."""
     log_target: Tensor
-    log_behaviour: Tensor
     entropy: Tensor
+
+
+class Compared(NamedTuple):
+    """The behaviour policy b beside the target π, at each token. Under a prior, both are masked."""
+
     kl: Tensor
     imitation: Tensor
     """Stands in for `-(π.detach() * log b).sum(1)`: it has that gradient, and its own value is left at 0."""
@@ -33,11 +37,14 @@ class Logits:
         self._source, self._gradient = whole, whole.detach()
         self.rows_in_a_chunk = max(1, (CPU_CHUNK if whole.is_cpu else GPU_CHUNK) // whole.size(1))
 
+    def __len__(self) -> int:
+        return len(self._source)
+
     def chunks(self) -> list[slice]:
         rows = self.rows_in_a_chunk
-        return [slice(start, start + rows) for start in range(0, len(self._source), rows)]
+        return [slice(start, start + rows) for start in range(0, len(self), rows)]
 
-    def read(self, rows: slice) -> Tensor:
+    def read(self, rows: slice | Tensor) -> Tensor:
         return self._gradient[rows]
 
     def write_gradient(self, rows: slice, gradient: Tensor) -> None:
@@ -61,7 +68,7 @@ class FrozenHeadLogits(Logits):
         # With fewer rows, reading the head's weights would take longer than multiplying by them.
         self.rows_in_a_chunk = max(64, (CPU_CHUNK if hidden.is_cpu else GPU_CHUNK) // len(bias))
 
-    def read(self, rows: slice) -> Tensor:
+    def read(self, rows: slice | Tensor) -> Tensor:
         return self._head(self._source.detach()[rows], self._bias)
 
     def write_gradient(self, rows: slice, gradient: Tensor) -> None:
@@ -85,37 +92,41 @@ def log_probabilities(logits: Logits, tokens: Tensor) -> Tensor:
     return logits.attach(torch.cat(found), -1.0)
 
 
-def compare_policies(
-    target: Logits, behaviour: Logits | None, tokens: Tensor, prior: Tensor | None, unmasked: bool
-) -> Compared:
-    """Compare two policies' logits at the sampled tokens, in float32.
+def rescore_tokens(logits: Logits, tokens: Tensor, prior: Tensor | None, unmasked: bool) -> Rescored:
+    """The target's view of the sampled tokens, in float32.
 
     Args:
-        behaviour: `None` if the target drew the samples.
-        prior: a bias for both policies' logits.
+        prior: a bias for the logits.
         unmasked: leave the prior out of `log_trained`.
     """
     found = []
-    for rows in target.chunks():
-        target_logits, drawn, bias = (
-            target.read(rows),
-            tokens[rows, None],
-            None if prior is None else prior[rows],
-        )
-        pi, log_pi = _distribution(target_logits, bias)
+    for rows in logits.chunks():
+        chunk, drawn = logits.read(rows), tokens[rows, None]
+        pi, log_pi = _distribution(chunk, None if prior is None else prior[rows])
         entropy = -(pi * log_pi).sum(dim=1)
-        at_target = at_behaviour = log_pi.gather(1, drawn).squeeze(1)
-        kl = torch.zeros_like(entropy)
-        if behaviour is not None:
-            b, log_b = _distribution(behaviour.read(rows), bias)
-            at_behaviour = log_b.gather(1, drawn).squeeze(1)
-            kl = log_b.sub_(log_pi).mul_(b).sum(dim=1)
-            behaviour.write_gradient(rows, b.sub_(pi))
-        trained = _distribution(target_logits) if unmasked and bias is not None else (pi, log_pi)
-        found.append((_keep_gradient(target, rows, *trained, drawn), at_target, at_behaviour, entropy, kl))
-    log_trained, log_target, log_behaviour, entropy, kl = map(torch.cat, zip(*found, strict=True))
-    imitation = torch.zeros_like(kl) if behaviour is None else behaviour.attach(torch.zeros_like(kl), 1.0)
-    return Compared(target.attach(log_trained, -1.0), log_target, log_behaviour, entropy, kl, imitation)
+        trained = _distribution(chunk) if unmasked and prior is not None else (pi, log_pi)
+        log_trained = _keep_gradient(logits, rows, *trained, drawn)
+        found.append((log_trained, log_pi.gather(1, drawn).squeeze(1), entropy))
+    log_trained, log_target, entropy = map(torch.cat, zip(*found, strict=True))
+    return Rescored(logits.attach(log_trained, -1.0), log_target, entropy)
+
+
+def compare_policies(behaviour: Logits, target: Logits, places: Tensor, prior: Tensor | None) -> Compared:
+    """Compare two policies' next-word distributions, in float32. The target's logits are only read.
+
+    Args:
+        places: for each row of `behaviour`, the row of `target` that has the same prefix.
+        prior: a bias for both policies' logits, with the rows of `target`.
+    """
+    divergences = []
+    for rows in behaviour.chunks():
+        bias = None if prior is None else prior[places[rows]]
+        pi, log_pi = _distribution(target.read(places[rows]), bias)
+        b, log_b = _distribution(behaviour.read(rows), bias)
+        divergences.append(log_b.sub_(log_pi).mul_(b).sum(dim=1))
+        behaviour.write_gradient(rows, b.sub_(pi))
+    kl = torch.cat(divergences)
+    return Compared(kl, behaviour.attach(torch.zeros_like(kl), 1.0))
 
 
 def _distribution(logits: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -3,10 +3,20 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from osct_plugin.models.packing import Packing
-from osct_plugin.rl.log_probs import Compared, Logits, compare_policies, log_probabilities, logits_of
+from osct_plugin.rl.log_probs import (
+    Compared,
+    Logits,
+    Rescored,
+    compare_policies,
+    log_probabilities,
+    logits_of,
+    rescore_tokens,
+)
 from osct_plugin.text.vocabulary import PAD
 
 if TYPE_CHECKING:
@@ -27,34 +37,58 @@ class Policy:
         """On a GPU, finding the samples that start alike would make the host wait."""
         return self.decoder.shares_prefixes and self.decoder.banned.is_cpu and 1 < samples <= MOST_TO_COMPARE
 
+    def packing(self, tokens: Tensor) -> Packing:
+        """The tokens of texts (images, samples, length), but once where texts are alike up to and with it."""
+        return self._tree(tokens, tokens != PAD)
+
     def logits(self, tokens: Tensor, packing: Packing) -> Logits:
-        """One teacher-forced pass over texts (images, samples, length), to logits (tokens, vocabulary)."""
-        shared = packing
-        if self.shares_prefixes(tokens.size(1)):
-            differs = (tokens.unsqueeze(1) != tokens.unsqueeze(2)).long()
-            shared = Packing.sharing(tokens != PAD, differs.cumsum(dim=3) == differs)
-        hidden = shared.repack(self.decoder.hidden_states(tokens, self.context, shared), packing)
+        """One teacher-forced pass over texts, to logits (tokens, vocabulary) in their `packing`."""
+        # Where two texts part, they still share the vector that predicts the next token.
+        prefixes = self._tree(functional.pad(tokens[..., :-1], (1, 0)), tokens != PAD)
+        hidden = prefixes.repack(self.decoder.hidden_states(tokens, self.context, prefixes), packing)
         return logits_of(self.decoder, hidden / self.temperature, self.decoder.policy_bias(self.temperature))
 
+    def _tree(self, tokens: Tensor, mask: Tensor) -> Packing:
+        if not self.shares_prefixes(tokens.size(1)):
+            return Packing.of(mask)
+        differs = tokens.unsqueeze(1) != tokens.unsqueeze(2)
+        return Packing.sharing(mask, differs.cumsum(dim=3) == 0)
 
-def rescore(
-    tokens: Tensor, target: Policy, behaviour: Policy | None, constraint: "Constraint | None", unmasked: bool
-) -> tuple[Compared, dict[str, Tensor]]:
-    """Both policies' view of texts (images, samples, length), under the constraint that they were drawn with.
 
-    Returns:
-        Tensors of the texts' shape, and the sums for a prior's diagnostics.
-    """
-    packing = Packing.of(tokens != PAD)
-    packed, bias, prior_sums = packing.pack(tokens), None, {}
-    if constraint:
-        allowed = constraint.allowed_in_texts(tokens.flatten(0, 1), packing.index)
-        bias = allowed.bias.div_(target.temperature)
-        prior_sums = allowed.sums(packed != PAD) if constraint.prior else {}
-    target_logits = target.logits(tokens, packing)
-    behaviour_logits = behaviour.logits(tokens, packing) if behaviour else None
-    compared = compare_policies(target_logits, behaviour_logits, packed, bias, unmasked)
-    return Compared(*map(packing.unpack, compared)), prior_sums
+class Rescoring:
+    """The target's pass over texts (images, samples, length), under the constraint of their roll-out."""
+
+    def __init__(self, tokens: Tensor, target: Policy, constraint: "Constraint | None") -> None:
+        self._tokens, self._packing = tokens, target.packing(tokens)
+        self._bias: Tensor | None = None
+        self.prior_sums: dict[str, Tensor] = {}
+        if constraint:
+            allowed = constraint.allowed_in_texts(tokens.flatten(0, 1), self._packing.index)
+            self._bias = allowed.bias.div_(target.temperature)
+            if constraint.prior:
+                self.prior_sums = allowed.sums(self._packing.occurrences(tokens != PAD))
+        self._logits = target.logits(tokens, self._packing)
+
+    def compare(self, behaviour: Policy, count: int) -> tuple[Compared, Tensor]:
+        """Run the behaviour policy on `count` of each image's texts, which are chosen at random.
+
+        Returns:
+            Tensors (images, count, length), and their mask, which is false for padding.
+        """
+        tokens, device = self._tokens, self._tokens.device
+        places = self._packing.unpack(torch.arange(len(self._logits), device=device))
+        if count < tokens.size(1):
+            chosen = torch.rand(*tokens.shape[:2], 1, device=device).argsort(dim=1)[:, :count]
+            tokens, places = tokens.take_along_dim(chosen, dim=1), places.take_along_dim(chosen, dim=1)
+        packing = behaviour.packing(tokens)
+        logits = behaviour.logits(tokens, packing)
+        compared = compare_policies(logits, self._logits, packing.pack(places), self._bias)
+        return Compared(*map(packing.unpack, compared)), tokens != PAD
+
+    def finish(self, unmasked: bool = False) -> Rescored:
+        """Tensors of the texts' shape. This uses the target's logits up, so it comes last."""
+        rescored = rescore_tokens(self._logits, self._packing.pack(self._tokens), self._bias, unmasked)
+        return Rescored(*map(self._packing.unpack, rescored))
 
 
 def cross_entropy(

@@ -2,10 +2,11 @@
 
 import copy
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from osct_plugin.models.packing import Packing
@@ -16,32 +17,60 @@ if TYPE_CHECKING:
     from osct_plugin.models.base import CaptionDecoder
     from osct_plugin.priors.constraint import Constraint
 
-BLOCK = 64
+BLOCK = 128
 
 
-def roll_out(policy: Policy, sampled: int, greedy: bool, constraint: "Constraint | None" = None) -> Tensor:
+class Drawn(NamedTuple):
+    """Texts (images, texts, length)."""
+
+    tokens: Tensor
+    """Padded after the end token. A cut text has no end token."""
+    log_probs: Tensor
+    """Of each sampled token, under the policy that drew it. Padding and greedy texts have 0."""
+
+    def followed_by(self, other: "Drawn") -> "Drawn":
+        length = max(self.tokens.size(2), other.tokens.size(2))
+
+        def joined(parts: tuple[Tensor, Tensor], padding: int) -> Tensor:
+            return torch.cat(
+                [functional.pad(part, (0, length - part.size(2)), value=padding) for part in parts], dim=1
+            )
+
+        return Drawn(joined((self.tokens, other.tokens), PAD), joined((self.log_probs, other.log_probs), 0))
+
+    def first(self, count: int) -> "Drawn":
+        return Drawn(self.tokens[:, :count], self.log_probs[:, :count])
+
+    def log_probs_of(self, kept: Tensor) -> Tensor:
+        """Look up texts (images, kept, length), each of which is one of its image's."""
+        if kept is self.tokens:
+            return self.log_probs
+        is_same = (kept.unsqueeze(2) == self.tokens.unsqueeze(1)).all(dim=3)
+        return self.log_probs.take_along_dim(is_same.byte().argmax(dim=2, keepdim=True), dim=1)
+
+
+def roll_out(policy: Policy, sampled: int, greedy: bool, constraint: "Constraint | None" = None) -> Drawn:
     """Draw `sampled` texts for each image and then, if `greedy`, its greedy text, all in one batch.
 
     On a CPU finished rows are dropped, and rows that start alike are computed once. Elsewhere every shape is
     fixed, so that the loop can be captured.
-
-    Returns:
-        Tokens (images, sampled + greedy, length), padded after the end token. A cut text has no end token.
     """
     with torch.inference_mode(), parametrize.cached(), policy.decoder.weights_held_still():
-        steps = _steps(policy, sampled, greedy, constraint)
+        tokens, log_probs = _steps(policy, sampled, greedy, constraint)
     # Joined outside inference mode, so that the rescoring may keep them for its backward pass.
-    return torch.cat(steps, dim=2)
+    return Drawn(torch.cat(tokens, dim=2), torch.cat(log_probs, dim=2))
 
 
-def _steps(policy: Policy, sampled: int, greedy: bool, constraint: "Constraint | None") -> list[Tensor]:
+def _steps(
+    policy: Policy, sampled: int, greedy: bool, constraint: "Constraint | None"
+) -> tuple[list[Tensor], list[Tensor]]:
     decoder, context, rows = policy.decoder, policy.context, sampled + greedy
     any_part = next(iter(context.values()))
     previous = torch.full((len(any_part), rows, 1), END, device=any_part.device)
     is_greedy = (torch.arange(rows, device=any_part.device) >= sampled).unsqueeze(1).expand_as(previous)
     unfinished = torch.ones_like(previous, dtype=torch.bool)
     state = decoder.start(context, rows)
-    texts = [previous]
+    texts, log_probs = [previous], []
     prior_memory: dict[str, Any] = {}
     may_share = policy.shares_prefixes(rows)
     same_prefix = unfinished.unsqueeze(1)
@@ -52,37 +81,49 @@ def _steps(policy: Policy, sampled: int, greedy: bool, constraint: "Constraint |
             shared = Packing.sharing(unfinished, same_prefix)
             may_share = shared.rows is not None
         hidden = decoder.step(previous, position, context, state, shared)
-        logits = shared.repack(decoder.policy_logits(hidden, policy.temperature), packing).float()
+        logits = decoder.policy_logits(hidden, policy.temperature).float()
         if constraint:
-            prefixes = packing.pack(torch.stack(texts, dim=3))
+            prefixes = shared.pack(torch.stack(texts, dim=3))
             logits.add_(constraint.allowed(prefixes, prior_memory).bias, alpha=1 / policy.temperature)
-        if greedy and position == 0:
+        words, log_prob = previous, logits.new_zeros(previous.shape)
+        if greedy:
             # fairseq-generate never writes an empty text, and validation must agree with it.
-            logits[:, END].masked_fill_(packing.pack(is_greedy), -math.inf)
-        words = draw_words(logits) if sampled else logits.max(dim=1).indices
-        if sampled and greedy:
-            words = torch.where(packing.pack(is_greedy), logits.max(dim=1).indices, words)
-        previous = packing.unpack(words).masked_fill(~unfinished, PAD)
+            choices = logits if position else logits.index_fill(1, previous[0, 0], -math.inf)
+            words = shared.unpack(choices.max(dim=1).indices)
+        if sampled:
+            drawn, log_prob = map(packing.unpack, draw_words(logits, shared.rows_of(packing)))
+            words = torch.where(is_greedy, words, drawn)
+        previous = words.masked_fill(~unfinished, PAD)
         texts.append(previous)
+        log_probs.append(log_prob.masked_fill(is_greedy | ~unfinished, 0))
         unfinished = unfinished & (previous != END)
         if unfinished.is_cpu and not unfinished.any():
             break
-    return texts[1:]
+    return texts[1:], log_probs
 
 
-def draw_words(logits: Tensor) -> Tensor:
-    """One draw from the softmax of each row of logits (rows, words)."""
+def draw_words(logits: Tensor, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """A draw from the softmax of each row of logits (rows, words), and its log-probability. It uses them up.
+
+    Args:
+        rows: on a CPU, each draw's row, if some rows are drawn from more than once.
+    """
     if not logits.is_cpu:
         # Gumbel-max: the largest of the logits, each with this noise added, is such a draw.
         uniform = torch.rand_like(logits).clamp_(min=1e-20)
-        return (logits - uniform.log_().neg_().log_()).max(dim=1).indices
+        drawn = (logits - uniform.log_().neg_().log_()).max(dim=1).indices
+        return drawn, logits.log_softmax(dim=1).gather(1, drawn.unsqueeze(1)).squeeze(1)
     # On a CPU both noise and a running sum are slow over every word, so a block of words is drawn first.
-    probs, words = logits.softmax(dim=1), logits.size(1)
+    probs, words = torch.softmax(logits, dim=1, out=logits), logits.size(1)
+    rows = torch.arange(len(probs)) if rows is None else rows
     whole, rest = probs.split([words - words % BLOCK, words % BLOCK], dim=1)
     sums = [whole.unflatten(1, (words // BLOCK, BLOCK)).sum(dim=2), rest.sum(dim=1, keepdim=True)]
-    first = BLOCK * _draw_in_proportion(torch.cat(sums, dim=1))
+    first = BLOCK * _draw_in_proportion(torch.cat(sums, dim=1)[rows])
     in_block = first.unsqueeze(1) + torch.arange(BLOCK)
-    return first + _draw_in_proportion(probs.gather(1, in_block.clamp(max=words - 1)) * (in_block < words))
+    drawn = first + _draw_in_proportion(
+        probs[rows.unsqueeze(1), in_block.clamp(max=words - 1)] * (in_block < words)
+    )
+    return drawn, probs[rows, drawn].log()
 
 
 def _draw_in_proportion(weights: Tensor) -> Tensor:
@@ -100,7 +141,7 @@ class Sampler:
     @torch.no_grad()
     def __call__(
         self, policy: Policy, sampled: int, greedy: bool, constraint: "Constraint | None" = None
-    ) -> Tensor:
+    ) -> Drawn:
         device = "cuda" if policy.decoder.banned.is_cuda else "cpu"
         if torch.is_autocast_enabled(device) and not policy.decoder.is_frozen:
             policy = self._in_half_precision(policy, torch.get_autocast_dtype(device))

@@ -11,7 +11,7 @@ from osct_plugin.metrics.consensus import agreement
 from osct_plugin.models.base import Captioner, Tensors
 from osct_plugin.priors.constraint import Constraint
 from osct_plugin.rewards.words import Samples
-from osct_plugin.rl.policy import Policy, rescore
+from osct_plugin.rl.policy import Policy, Rescoring
 from osct_plugin.rl.rollout import roll_out
 from osct_plugin.text.vocabulary import END, PAD, Vocabulary
 
@@ -43,14 +43,14 @@ class ConsensusGenerator:
         # Each image starts from one seed, so that its text does not depend on the others in its batch.
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(1)
-            tokens = roll_out(Policy(model.decoder, context, TEMPERATURE), SAMPLES, True, self.constraint)
+            tokens, _ = roll_out(Policy(model.decoder, context, TEMPERATURE), SAMPLES, True, self.constraint)
         samples = Samples(tokens, self.vocabulary)
         first_row_of: dict[str, int] = {}
         for row in (-agreement(samples.words)).argsort(kind="stable").tolist():
             if samples.rows[row][0] != END:
                 first_row_of.setdefault(samples.texts[row], row)
         best = tokens[:, [*first_row_of.values()][: self.nbest]]
-        rescored, _ = rescore(best, Policy(model.decoder, context, 1.0), None, None, False)
+        rescored = Rescoring(best, Policy(model.decoder, context, 1.0), None).finish()
         return [*map(_hypothesis, best[0], rescored.log_target[0])]
 
 

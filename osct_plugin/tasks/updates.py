@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 LARGEST_NORM = 6e4
 """Of all the weights together. A healthy model's is in the hundreds."""
 _PADDING: dict[str, tuple[float, int]] = {"features": (0, 1), "padding_mask": (True, 1), "target": (0, 0)}
-_SCORED_PADDING: dict[str, tuple[float, int]] = {"texts": (PAD, 2), "scores": (0, 0)}
+_SCORED_PADDING: dict[str, tuple[float, int]] = {"texts": (PAD, 2), "log_probs": (0, 2), "scores": (0, 0)}
 
 
 def can_capture(device: torch.device) -> bool:
@@ -115,9 +115,9 @@ class Updater:
         target = functional.pad(sample["target"], (0, room), value=PAD)
         batch, for_reward, term_sums = {**regions, "target": target}, sample["references"], {}
         if self._replayed_draw:
-            (texts,), _ = self._replayed_draw(batch)
+            (texts, log_probs), _ = self._replayed_draw(batch)
             scores, term_sums = self._criterion.score(texts, sample)
-            for_reward = {"texts": texts, "scores": scores}
+            for_reward = {"texts": texts, "log_probs": log_probs, "scores": scores}
         gradients, log = replayed(batch | for_reward)
         copies = torch._foreach_mul(gradients, 1 - ignore_grad)
         for weights, gradient in zip(self._trained, copies, strict=True):
@@ -145,8 +145,8 @@ class Updater:
         criterion, sample = self._criterion, self._sample(batch)
         with self._precision(), self._model.without_dropout():
             behaviour = self._behaviour and criterion.policy(self._behaviour.model, sample)
-            texts = criterion.draw(criterion.policy(self._model, sample), behaviour)
-        return [texts], {}
+            drawn = criterion.draw(criterion.policy(self._model, sample), behaviour)
+        return [*drawn], {}
 
     def _gradients(self, batch: Tensors) -> tuple[list[Tensor], dict[str, Any]]:
         loss, _, log = self._forward(self._sample(batch))

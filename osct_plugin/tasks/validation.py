@@ -64,7 +64,7 @@ class Validator:
     def __call__(self, model: Captioner, sample: dict[str, Any], scorer: Reward) -> dict[str, Any]:
         """Decode a batch greedily, and measure its texts."""
         policy = Policy(model.decoder, model.context(sample["net_input"]), temperature=1.0)
-        tokens = roll_out(policy, 0, True, self._constraint)
+        tokens = roll_out(policy, 0, True, self._constraint).tokens
         sums = self.measure(tokens, scorer, sample["references"])
         if self._constraint and self._constraint.prior:
             sums |= self._constraint.sums_in_texts(tokens[:, 0])

@@ -26,7 +26,7 @@ paced race_behaviour 900 1 16 4e-3 --arch "gru_captioner$SIZE" "${first[@]}"
 rl=(10 2e-4 "${DEEP[@]}" --samples 32 --extremes 4 --finetune-from-model "$RUN/race_xe/checkpoint_best.pt")
 for SEED in $SEEDS; do
   paced "race_scst-$SEED" 200 4 "${rl[@]}" --criterion scst
-  paced "race_offpolicy-$SEED" 225 3 "${rl[@]}" --criterion offpolicy_scst \
+  paced "race_offpolicy-$SEED" 250 3 "${rl[@]}" --criterion offpolicy_scst \
     --behaviour-path "$RUN/race_behaviour/checkpoint_best.pt"
 done
 run python "$ROOT/scripts/lib/race.py" "$RUN"

@@ -1,5 +1,7 @@
 import logging
+from copy import deepcopy
 from dataclasses import fields
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -7,7 +9,16 @@ import torch
 from fairseq import options
 from fairseq.models import MODEL_DATACLASS_REGISTRY
 
-from helpers import batch, build, policy_gradient, policy_of, save_checkpoint, write_data
+from helpers import (
+    always_draw,
+    batch,
+    build,
+    log_policy,
+    policy_gradient,
+    policy_of,
+    save_checkpoint,
+    write_data,
+)
 from osct_plugin.criterions.config import OffPolicyConfig
 from osct_plugin.errors import UserError
 from osct_plugin.rl.estimators import Weighting
@@ -60,7 +71,7 @@ def test_a_greedy_baseline_is_the_named_policys_text(animals, warm_start, gru, b
     _, _, log = update(run)
     policy = (run.model if baseline == "target_greedy" else run.criterion.behaviour.model).eval()
     sample = batch(run, range(4))
-    greedy = roll_out(policy_of(policy, sample), 0, greedy=True)
+    greedy = roll_out(policy_of(policy, sample), 0, greedy=True).tokens
     rewards = run.criterion.reward(greedy, run.task.dataset("train").scorer, sample["references"])
     assert rewards.sum() > 0
     torch.testing.assert_close(log["baseline"], 16 * rewards.sum())
@@ -74,8 +85,8 @@ def test_keeping_the_best_learns_from_the_best_sample_alone(animals):
     )
     good = batch(among, range(4))["target"]
     poor = torch.full_like(good, PAD).index_fill(1, torch.tensor(0), END)
-    among.criterion.draw = lambda *_: torch.stack([poor, good, poor], dim=1)
-    alone.criterion.draw = lambda *_: torch.stack([good, poor], dim=1)
+    always_draw(among, torch.stack([poor, good, poor], dim=1))
+    always_draw(alone, torch.stack([good, poor], dim=1))
     assert update(alone)[0] > 0
     torch.testing.assert_close(update(among)[0], update(alone)[0])
 
@@ -124,10 +135,66 @@ def test_only_a_tracking_policy_approaches_the_target(animals, off_policy, mode)
     divergences = []
     for _ in range(30):
         loss, _, log = update(run)
-        divergences.append(float(log["kl"] / log["tokens"]))
+        divergences.append(float(log["kl"] / log["compared"]))
         loss.backward()
         run.task.behaviour.step(target_rate=1e-3, total_scale=1)
     assert divergences[-1] < divergences[0] / 3 if mode == "tracking" else divergences[-1] == divergences[0]
+
+
+def test_each_kept_text_is_weighted_by_its_own_chance_of_being_drawn(animals, off_policy):
+    run = build(animals, *off_policy, "--truncation", "none", "--baseline", "target_greedy")
+    kept, keep = [], run.criterion.keep
+    run.criterion.keep = lambda *drawn: kept.append(keep(*drawn)) or kept[-1]
+    _, _, log = update(run)
+    tokens, net_input = kept[0][0], batch(run, range(4))["net_input"]
+    log_pi, log_b = (
+        log_policy(model.eval(), tokens, model.context(net_input), 0.5).gather(3, tokens.unsqueeze(3))
+        for model in (run.model, run.task.behaviour.model)
+    )
+    assert tokens.size(1) == 5
+    torch.testing.assert_close(log["weight"], (log_pi - log_b)[tokens != PAD].exp().sum())
+
+
+@pytest.mark.parametrize("tracked", [1, 2, 3, 4])
+def test_tracking_imitates_the_target_on_a_random_choice_of_texts(animals, off_policy, tracked):
+    run = build(animals, *off_policy, "--samples", 3, "--tracked-samples", tracked)
+    sample, behaviour = batch(run, [0]), run.task.behaviour.model
+    tokens = torch.tensor([[[4, 5, 6, END], [4, 5, END, PAD], [7, END, PAD, PAD]]])
+    always_draw(run, tokens)
+
+    def gradient(loss):
+        parts = torch.autograd.grad(loss, [*behaviour.parameters()], retain_graph=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    log_pi, log_b = (
+        log_policy(model, tokens, model.context(sample["net_input"]), 0.5)[0]
+        for model in (run.model.eval(), behaviour)
+    )
+    imitation, mask = -(log_pi.detach().exp() * log_b).sum(dim=2), tokens[0] != PAD
+    choices = [list(rows) for rows in combinations(range(3), min(tracked, 3))]
+    expected = [gradient(imitation[rows][mask[rows]].mean()) for rows in choices]
+    seen = set()
+    torch.manual_seed(0)
+    for _ in range(12):
+        found = gradient(run.criterion(run.model.train(), sample)[0])
+        (choice,) = [place for place, one in enumerate(expected) if torch.allclose(found, one, atol=1e-5)]
+        seen.add(choice)
+    assert len(seen) == len(choices)
+
+
+def test_the_tracking_policy_steps_on_the_clipped_mean_gradient(animals, off_policy):
+    behaviour = build(animals, *off_policy).task.behaviour
+    plain = deepcopy(behaviour.model)
+    optimiser = torch.optim.Adam(plain.parameters(), 1e-2, betas=(0.9, 0.98))
+    torch.manual_seed(0)
+    for size, is_clipped in (1e-3, False), (1, True), (1e-2, False):
+        for weights, same in zip(behaviour.model.parameters(), plain.parameters(), strict=True):
+            weights.grad = size * torch.randn_like(weights)
+            same.grad = weights.grad / 4
+        assert (torch.nn.utils.clip_grad_norm_(plain.parameters(), 1) > 1) == is_clipped
+        optimiser.step()
+        behaviour.step(target_rate=1e-3, total_scale=4)
+    torch.testing.assert_close(behaviour.model.state_dict(), plain.state_dict())
 
 
 def test_tracking_leaves_the_targets_gradient_alone(animals, off_policy):
@@ -149,13 +216,12 @@ def test_the_tracking_policy_skips_a_batch_that_overflowed(animals, off_policy):
 
 
 def test_a_copy_of_the_target_as_behaviour_policy_is_on_policy(animals, tmp_path):
-    on = build(animals, "--criterion", "scst")
-    off = build(
-        animals, "--criterion", "offpolicy_scst", "--behaviour-path", save_checkpoint(on, tmp_path / "b.pt")
-    )
+    on = build(animals, "--criterion", "scst", "--dropout", 0)
+    copy = save_checkpoint(on, tmp_path / "b.pt")
+    off = build(animals, "--criterion", "offpolicy_scst", "--behaviour-path", copy, "--dropout", 0)
     loss, _, log = update(off)
     torch.testing.assert_close(loss, update(on)[0])
-    assert (log["kl"], log["weight"], log["weight_max"]) == (0, log["tokens"], 1)
+    assert [log["kl"] / log["compared"], log["weight"] / log["tokens"]] == pytest.approx([0, 1], abs=1e-5)
 
 
 def test_an_update_off_the_cpu_never_reads_a_value(animals, off_policy):
@@ -193,6 +259,7 @@ def test_rewards_and_weights_are_float32_under_a_half_precision_target(animals, 
         ("--extremes 1", "--extremes must be at least 2"),
         ("--rl-weight 1.5", "from 0 to 1"),
         ("--reward-sigma 0", "above 0"),
+        ("--tracked-samples 0", "--tracked-samples must be at least 1"),
         ("--ris-lambda 1", "below 1"),
         ("--truncate-at 0", "above 0"),
         ("--arch gru_autoencoder_tiny", "cannot be the target"),

@@ -8,7 +8,7 @@ import torch
 from fairseq.data import Dictionary
 from pycocoevalcap.cider.cider import Cider
 
-from helpers import batch, build, policy_gradient, save_checkpoint, write_data
+from helpers import always_draw, batch, build, policy_gradient, save_checkpoint, write_data
 from osct_plugin.priors.constraint import Constraint
 from osct_plugin.priors.ngram import NgramPrior, count_ngrams
 
@@ -25,14 +25,18 @@ def data(tmp_path_factory):
     return write_data(tmp_path_factory.mktemp("tiny"), {"train": REFERENCES}, features, 3, ["cat", "dog"])
 
 
-def probability(model, sample, text, temperature, banned=()):
+def token_probabilities(model, sample, text, temperature, banned=()):
     """Through fairseq's plain forward pass, with the softmax taken over the three tokens by hand."""
     logits, _ = model(**{**sample["net_input"], "prev_output_tokens": torch.tensor([(END, *text[:-1])])})
     mask = [[(last, token) in banned for token in (END, CAT, DOG)] for last in (END, *text[:-1])]
     policy = (
         (logits[0][:, [END, CAT, DOG]] / temperature).masked_fill(torch.tensor(mask), -1e9).softmax(dim=1)
     )
-    return torch.stack([policy[step, (END, CAT, DOG).index(token)] for step, token in enumerate(text)]).prod()
+    return torch.stack([policy[step, (END, CAT, DOG).index(token)] for step, token in enumerate(text)])
+
+
+def probability(*arguments):
+    return token_probabilities(*arguments).prod()
 
 
 def reward(text):
@@ -53,7 +57,12 @@ def expected_and_exact(run, sampler, samples, baseline=(), banned=()):
     expected = 0
     for drawn in product(TEXTS, repeat=samples):
         tokens = torch.tensor([[[*text, PAD, PAD][:3] for text in (*drawn, *baseline)]])
-        run.criterion.draw = lambda *_, tokens=tokens: tokens
+        log_probs = torch.zeros(tokens.shape)
+        for row, text in enumerate(drawn):
+            log_probs[0, row, : len(text)] = token_probabilities(
+                sampler, sample, text, temperature, banned
+            ).log()
+        always_draw(run, tokens, log_probs.detach().clamp(min=-1e4))
         loss, _ = policy_gradient(run, sample)
         expected += float(np.prod([chances[text] for text in drawn])) * gradient(loss / samples, run.model)
     mean_reward = sum(
@@ -126,7 +135,7 @@ def test_the_unmasked_gradient_is_that_of_the_models_own_probability(data, bigra
         "unmasked",
     )
     run.task.constraints.sampling = bigram_prior
-    run.criterion.draw = lambda *_: torch.tensor([[[CAT, DOG, END], [DOG, END, PAD]]])
+    always_draw(run, torch.tensor([[[CAT, DOG, END], [DOG, END, PAD]]]))
     sample, text = batch(run, [0]), (CAT, DOG, END)
     run.model.eval()
     loss, _ = policy_gradient(run, sample)

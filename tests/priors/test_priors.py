@@ -89,7 +89,7 @@ def spelt(run, tokens):
 def test_no_word_outside_the_prior_is_produced(animals, prior_flags, violations, prior):
     def outputs(run):
         sample = batch(run, range(8))
-        yield run.criterion.draw(policy_of(run.model.eval(), sample, 0.5), None).flatten(0, 1)
+        yield run.criterion.draw(policy_of(run.model.eval(), sample, 0.5), None).tokens.flatten(0, 1)
         for options in (
             {"beam": 1},
             {"beam": 5},
@@ -110,7 +110,7 @@ def test_no_word_outside_the_prior_is_produced(animals, prior_flags, violations,
 def test_rescoring_sees_the_mask_of_each_step(animals, prior_flags, prior):
     run = build(animals, "--criterion", "scst", *prior_flags[prior], "--repetition", "penalty")
     constraint = run.task.constraints.sampling
-    texts = roll_out(policy_of(run.model, batch(run, [0])), 9, False, constraint)[0]
+    texts = roll_out(policy_of(run.model, batch(run, [0])), 9, False, constraint).tokens[0]
     along = constraint.allowed_in_texts(texts, None).bias.unflatten(0, texts.shape)
     prefixes, memory = torch.nn.functional.pad(texts, (1, 0), value=END), {}
     for position in range(texts.size(1)):
@@ -153,11 +153,20 @@ def test_a_beam_wider_than_the_prior_gives_just_its_texts(animals, tmp_path):
 def test_the_baseline_and_the_samples_have_their_own_constraints(animals, violations, prior_flags):
     flags = ["--criterion", "ngram_scst", "--baseline", "target_greedy", *prior_flags["ngram"]]
     run = build(animals, *flags, "--prior-in", "sampling", "--prior-gradient", "unmasked")
-    *samples, greedy = run.criterion.draw(policy_of(run.model.eval(), batch(run, [0]), 0.5), None)[0]
+    *samples, greedy = run.criterion.draw(policy_of(run.model.eval(), batch(run, [0]), 0.5), None).tokens[0]
     assert violations["ngram"](spelt(run, greedy)) and not any(
         violations["ngram"](spelt(run, s)) for s in samples
     )
     assert run.task.state_dict()["prior"] is None
+
+
+@pytest.mark.parametrize("prior", PRIORS)
+def test_sharing_prefixes_changes_no_figure_under_a_prior(animals, prior_flags, prior):
+    run, logs = build(animals, "--criterion", "scst", *prior_flags[prior], "--dropout", 0), []
+    for run.model.decoder.shares_prefixes in False, True:
+        torch.manual_seed(0)
+        logs.append(run.criterion(run.model, batch(run, range(4)))[2])
+    torch.testing.assert_close(*logs, atol=1e-4, rtol=1e-4)
 
 
 def test_both_policies_are_under_the_same_mask(animals, tmp_path):
@@ -165,7 +174,8 @@ def test_both_policies_are_under_the_same_mask(animals, tmp_path):
     behaviour = save_checkpoint(on, tmp_path / "b.pt")
     off = build(animals, "--criterion", "offpolicy_scst", "--behaviour-path", behaviour, "--prior", "ngram")
     _, _, log = off.criterion(off.model, batch(off, range(4)))
-    assert (log["kl"], log["weight"], log["constrained"]) == (0, log["tokens"], log["tokens"])
+    assert [log["kl"] / log["compared"], log["weight"] / log["tokens"]] == pytest.approx([0, 1], abs=1e-5)
+    assert log["constrained"] == log["tokens"]
     assert log["entropy"] / log["tokens"] < 1.5 and log["allowed_words"] / log["tokens"] < 5
 
 

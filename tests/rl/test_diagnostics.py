@@ -12,10 +12,10 @@ def sums():
     tokens = torch.tensor([[*[4] * (length - 1), END, *[PAD] * 8][:8] for length in (2, 4, 6, 9)]).view(
         2, 2, 8
     )
-    entropy, kl = torch.tensor([0.5, 1.5, 9.0]), torch.tensor([0.25, 0.0, 9.0])
+    entropy = torch.tensor([0.5, 1.5, 9.0])
     live, weight = torch.tensor([True, True, False]), torch.tensor([3.0, 1.0, 0.0])
     sums = sample_sums(tokens, rewards, baseline) | term_sums({"bad_endings": torch.zeros(2, 2) > 0})
-    sums |= policy_sums(entropy, kl, live, weight)
+    sums |= policy_sums(entropy, live, weight) | {"kl": 0.5, "compared": 4}
     return {name: float(value) for name, value in sums.items()}
 
 

@@ -3,7 +3,7 @@ import torch
 
 from helpers import ARCHITECTURES, OffTheCpu, batch, build, log_policy
 from osct_plugin.priors.base import BANNED_LOGIT
-from osct_plugin.rl.policy import Policy, rescore
+from osct_plugin.rl.policy import Policy, Rescoring
 from osct_plugin.rl.rollout import Sampler, draw_words, roll_out
 
 PAD, END = 1, 2
@@ -22,7 +22,7 @@ def rescored(run, tokens, temperature=1):
 
 
 def test_texts_hold_only_words_and_are_padded_after_their_first_end(run):
-    tokens = roll_out(Policy(run.model.decoder, run.context, 1), 50, greedy=True)
+    tokens = roll_out(Policy(run.model.decoder, run.context, 1), 50, greedy=True).tokens
     assert tokens.shape == (3, 51, 12)
     texts = tokens.flatten(0, 1).tolist()
     for text in texts:
@@ -33,7 +33,7 @@ def test_texts_hold_only_words_and_are_padded_after_their_first_end(run):
 
 
 def test_the_greedy_text_takes_the_likeliest_words_even_beside_samples(run):
-    greedy = roll_out(Policy(run.model.decoder, run.context, 1), 4, greedy=True)[:, 4:]
+    greedy = roll_out(Policy(run.model.decoder, run.context, 1), 4, greedy=True).tokens[:, 4:]
     log_probs = rescored(run, greedy)
     log_probs[:, :, 0, END] = -torch.inf
     assert torch.equal(log_probs.argmax(dim=3)[greedy != PAD], greedy[greedy != PAD])
@@ -43,10 +43,19 @@ def test_the_greedy_text_takes_the_likeliest_words_even_beside_samples(run):
 def test_samples_follow_the_policy(run, temperature):
     run.model.decoder.max_length = 1
     run.model.decoder.output.weight.mul_(3)
-    tokens = Sampler()(Policy(run.model.decoder, run.context, temperature), 20_000, greedy=False)
+    tokens = Sampler()(Policy(run.model.decoder, run.context, temperature), 20_000, greedy=False).tokens
     expected = rescored(run, tokens[:, :1], temperature)[:, 0, 0].exp()
     shares = torch.nn.functional.one_hot(tokens[..., 0], expected.size(1)).float().mean(dim=1)
     torch.testing.assert_close(shares, expected, atol=0.012, rtol=0)
+
+
+def test_each_sampled_token_comes_with_its_log_probability(run):
+    tokens, log_probs = roll_out(Policy(run.model.decoder, run.context, 0.5), 12, greedy=True)
+    expected = (
+        rescored(run, tokens, 0.5).gather(3, tokens.unsqueeze(3)).squeeze(3).masked_fill(tokens == PAD, 0)
+    )
+    expected[:, -1] = 0
+    torch.testing.assert_close(log_probs, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("arch", ["meshed_transformer_tiny", "gru_captioner_tiny"])
@@ -57,8 +66,8 @@ def test_sharing_prefixes_spares_work_and_changes_no_text_or_gradient(animals, a
         rows.clear()
         torch.manual_seed(0)
         policy = Policy(run.model.decoder, run.model.context(batch(run, [0, 5, 9])["net_input"]), 0.3)
-        tokens = roll_out(policy, 12, greedy=True)
-        log_probs = rescore(tokens, policy, None, None, False)[0].log_trained
+        tokens = roll_out(policy, 12, greedy=True).tokens
+        log_probs = Rescoring(tokens, policy, None).finish().log_trained * (tokens != PAD)
         loss = (log_probs * torch.randn(log_probs.shape)).sum()
         found.append((sum(rows), tokens, log_probs, torch.autograd.grad(loss, [*run.model.parameters()])))
     (plain_rows, *plain), (shared_rows, *shared) = found
@@ -71,14 +80,16 @@ def test_off_the_cpu_no_step_depends_on_a_value(run):
     """What a CUDA graph needs. Tensors on the meta device have no values, so reading one would raise."""
     decoder = run.model.decoder.to("meta")
     context = {name: part.to("meta") for name, part in run.context.items()}
-    assert roll_out(Policy(decoder, context, 1), 5, greedy=True).shape == (3, 6, 12)
+    assert roll_out(Policy(decoder, context, 1), 5, greedy=True).tokens.shape == (3, 6, 12)
 
 
 @pytest.mark.parametrize("kind", [torch.Tensor, OffTheCpu])
 def test_draws_follow_the_softmax_over_several_blocks_of_words(kind):
-    chances = torch.zeros(150)
-    chances[[0, 63, 64, 100, 149]] = torch.tensor([0.1, 0.3, 0.05, 0.15, 0.4])
-    shares = draw_words(chances.log().expand(20_000, -1).as_subclass(kind)).bincount() / 20_000
+    chances = torch.zeros(300)
+    chances[[0, 127, 128, 200, 299]] = torch.tensor([0.1, 0.3, 0.05, 0.15, 0.4])
+    words, log_probs = draw_words(chances.log().repeat(20_000, 1).as_subclass(kind))
+    shares = words.bincount() / 20_000
+    assert torch.allclose(log_probs, chances[words].log())
     assert shares.tolist() == pytest.approx(chances.tolist(), abs=0.012)
     assert not shares[chances == 0].any()
 
@@ -87,7 +98,7 @@ def test_draws_follow_the_softmax_over_several_blocks_of_words(kind):
 def test_a_banned_word_is_not_drawn_at_either_end_of_the_range(monkeypatch, point):
     monkeypatch.setattr(torch, "rand", lambda *shape: torch.full(shape, point))
     logits = torch.nn.functional.pad(torch.randn(500, 50), (99, 99), value=BANNED_LOGIT)
-    assert set(draw_words(logits).tolist()) <= set(range(99, 149))
+    assert set(draw_words(logits)[0].tolist()) <= set(range(99, 149))
 
 
 def test_the_half_precision_copy_follows_the_weights(run):
@@ -95,7 +106,7 @@ def test_the_half_precision_copy_follows_the_weights(run):
     for _ in range(2):
         run.model.decoder.output.weight.normal_()
         with torch.autocast("cpu", torch.bfloat16):
-            greedy = sampler(Policy(run.model.decoder, run.context, 1), 0, greedy=True)
+            greedy = sampler(Policy(run.model.decoder, run.context, 1), 0, greedy=True).tokens
         assert_nearly_greedy(run, greedy)
 
 

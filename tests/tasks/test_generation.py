@@ -43,7 +43,7 @@ def test_a_beam_of_one_is_the_greedy_roll_out(animals, arch):
     run = build(animals, arch=f"{arch}_tiny")
     sample = batch(run, range(0, 40, 4))
     found = [image[0]["tokens"][:-1].tolist() for image in generate(run, sample, beam=1)]
-    rolled = roll_out(policy_of(run.model, sample), 0, greedy=True)
+    rolled = roll_out(policy_of(run.model, sample), 0, greedy=True).tokens
     assert found == [text[text > 2].tolist() for text in rolled[:, 0]]
 
 

@@ -12,7 +12,7 @@ from fairseq import optim
 from fairseq.optim.adam import FairseqAdamConfig
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from helpers import TARGETS, batch, build, save_checkpoint
+from helpers import TARGETS, always_draw, batch, build, save_checkpoint
 from osct_plugin.compat.speed import fuse_optimiser
 from osct_plugin.errors import UserError
 from osct_plugin.rl import graphs
@@ -205,9 +205,7 @@ def test_bfloat16_gives_nearly_the_float32_gradient(animals):
     for precision in ("float32", "bfloat16"):
         run = build(animals, "--criterion", "scst", "--dropout", 0, "--precision", precision)
         sample = batch(run, range(20))
-        run.criterion.draw = lambda *_, texts=sample["target"]: torch.stack(
-            [texts.roll(n, 0) for n in range(5)], dim=1
-        )
+        always_draw(run, torch.stack([sample["target"].roll(n, 0) for n in range(5)], dim=1))
         run.task.train_step(sample, run.model, run.criterion, adam(run.model), 0)
         found.append(torch.cat([weights.grad.flatten() for weights in run.model.parameters()]))
     assert 0 < (found[0] - found[1]).norm() < 0.1 * found[0].norm()
