@@ -38,7 +38,7 @@ class Policy:
         return self.decoder.shares_prefixes and self.decoder.banned.is_cpu and 1 < samples <= MOST_TO_COMPARE
 
     def packing(self, tokens: Tensor) -> Packing:
-        """The tokens of texts (images, samples, length), but once where texts are alike up to and with it."""
+        """The tokens of texts (images, samples, length). A beginning that texts share counts once."""
         return self._tree(tokens, tokens != PAD)
 
     def logits(self, tokens: Tensor, packing: Packing) -> Logits:

@@ -32,9 +32,8 @@ class Drawn(NamedTuple):
         length = max(self.tokens.size(2), other.tokens.size(2))
 
         def joined(parts: tuple[Tensor, Tensor], padding: int) -> Tensor:
-            return torch.cat(
-                [functional.pad(part, (0, length - part.size(2)), value=padding) for part in parts], dim=1
-            )
+            padded = [functional.pad(part, (0, length - part.size(2)), value=padding) for part in parts]
+            return torch.cat(padded, dim=1)
 
         return Drawn(joined((self.tokens, other.tokens), PAD), joined((self.log_probs, other.log_probs), 0))
 
@@ -88,7 +87,7 @@ def _steps(
         words, log_prob = previous, logits.new_zeros(previous.shape)
         if greedy:
             # fairseq-generate never writes an empty text, and validation must agree with it.
-            choices = logits if position else logits.index_fill(1, previous[0, 0], -math.inf)
+            choices = logits if position else logits.index_fill(1, previous.new_full((1,), END), -math.inf)
             words = shared.unpack(choices.max(dim=1).indices)
         if sampled:
             drawn, log_prob = map(packing.unpack, draw_words(logits, shared.rows_of(packing)))
@@ -103,9 +102,10 @@ def _steps(
 
 
 def draw_words(logits: Tensor, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """A draw from the softmax of each row of logits (rows, words), and its log-probability. It uses them up.
+    """A draw from the softmax of each row of logits, and its log-probability.
 
     Args:
+        logits: (rows, words), which may be overwritten.
         rows: on a CPU, each draw's row, if some rows are drawn from more than once.
     """
     if not logits.is_cpu:
@@ -120,9 +120,8 @@ def draw_words(logits: Tensor, rows: Tensor | None = None) -> tuple[Tensor, Tens
     sums = [whole.unflatten(1, (words // BLOCK, BLOCK)).sum(dim=2), rest.sum(dim=1, keepdim=True)]
     first = BLOCK * _draw_in_proportion(torch.cat(sums, dim=1)[rows])
     in_block = first.unsqueeze(1) + torch.arange(BLOCK)
-    drawn = first + _draw_in_proportion(
-        probs[rows.unsqueeze(1), in_block.clamp(max=words - 1)] * (in_block < words)
-    )
+    block_probs = probs[rows.unsqueeze(1), in_block.clamp(max=words - 1)] * (in_block < words)
+    drawn = first + _draw_in_proportion(block_probs)
     return drawn, probs[rows, drawn].log()
 
 
