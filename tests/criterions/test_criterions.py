@@ -221,7 +221,8 @@ def test_a_copy_of_the_target_as_behaviour_policy_is_on_policy(animals, tmp_path
     off = build(animals, "--criterion", "offpolicy_scst", "--behaviour-path", copy, "--dropout", 0)
     loss, _, log = update(off)
     torch.testing.assert_close(loss, update(on)[0])
-    assert [log["kl"] / log["compared"], log["weight"] / log["tokens"]] == pytest.approx([0, 1], abs=1e-5)
+    figures = [log["kl"] / log["compared"], log["weight"] / log["tokens"], log["weight_max"]]
+    assert figures == pytest.approx([0, 1, 1], abs=1e-5)
 
 
 def test_an_update_off_the_cpu_never_reads_a_value(animals, off_policy):

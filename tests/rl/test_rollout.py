@@ -4,7 +4,7 @@ import torch
 from helpers import ARCHITECTURES, OffTheCpu, batch, build, log_policy
 from osct_plugin.priors.base import BANNED_LOGIT
 from osct_plugin.rl.policy import Policy, Rescoring
-from osct_plugin.rl.rollout import Sampler, draw_words, roll_out
+from osct_plugin.rl.rollout import BLOCK, Sampler, draw_words, roll_out
 
 PAD, END = 1, 2
 
@@ -97,8 +97,9 @@ def test_draws_follow_the_softmax_over_several_blocks_of_words(kind):
 @pytest.mark.parametrize("point", [0.0, 1 - 2**-24])
 def test_a_banned_word_is_not_drawn_at_either_end_of_the_range(monkeypatch, point):
     monkeypatch.setattr(torch, "rand", lambda *shape: torch.full(shape, point))
-    logits = torch.nn.functional.pad(torch.randn(500, 50), (99, 99), value=BANNED_LOGIT)
-    assert set(draw_words(logits)[0].tolist()) <= set(range(99, 149))
+    banned = BLOCK + 99  # A whole block and part of another, on each side
+    logits = torch.nn.functional.pad(torch.randn(500, 50), (banned, banned), value=BANNED_LOGIT)
+    assert set(draw_words(logits)[0].tolist()) <= set(range(banned, banned + 50))
 
 
 def test_the_half_precision_copy_follows_the_weights(run):
