@@ -26,7 +26,7 @@ class BehaviourPolicy:
             if isinstance(module, nn.Dropout):
                 module.eval()
         self._rate = tracking_rate or 0.0
-        self._optimiser = torch.optim.Adam(model.parameters(), betas=(0.9, 0.98), fused=True)
+        self._optimiser: Any = torch.optim.Adam(model.parameters(), betas=(0.9, 0.98), fused=True)
 
     def step(self, target_rate: float, total_scale: float) -> None:
         """Step on the mean gradient of this update's batches on every rank.
@@ -45,9 +45,8 @@ class BehaviourPolicy:
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
         # The fused Adam divides by the scale, which takes the mean and clips it without a pass of its own.
         # It skips a batch that overflowed in half precision, without the host waiting.
-        optimiser: Any = self._optimiser
-        optimiser.grad_scale = (norm / self.CLIP_NORM).clamp(min=total_scale)
-        optimiser.found_inf = (~norm.isfinite()).float()
+        self._optimiser.grad_scale = (norm / self.CLIP_NORM).clamp(min=total_scale)
+        self._optimiser.found_inf = (~norm.isfinite()).float()
         self._optimiser.param_groups[0]["lr"] = self._rate * target_rate
         self._optimiser.step()
         self._optimiser.zero_grad()
