@@ -79,7 +79,7 @@ def check_off_policy_options(cfg: OffPolicyConfig) -> None:
     require(
         bool(cfg.behaviour_path),
         "offpolicy_scst needs --behaviour-path, the checkpoint of the model that draws the samples. "
-        "Train one with --arch gru_captioner, or use --criterion scst.",
+        "Train one with --arch gru_sampler or gru_captioner, or use --criterion scst.",
     )
     require(cfg.tracking_lr_scale > 0, "--tracking-lr-scale must be above 0. Or use --behaviour-mode frozen.")
     require(cfg.tracked_samples >= 1, "--tracked-samples must be at least 1. Or use --behaviour-mode frozen.")

@@ -1,5 +1,6 @@
 """A GRU that attends after its recurrence, so that a teacher-forced pass is a plain GRU."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from osct_plugin import devices
 from osct_plugin.models import gru_steps
+from osct_plugin.models.adaptive_softmax import AdaptiveSoftmax
 from osct_plugin.models.base import CaptionDecoder, Captioner, PoolingEncoder, Tensors, register_sizes
 from osct_plugin.models.layers import attend_to_regions, linear, word_embedding
 from osct_plugin.models.packing import Packing
@@ -19,14 +21,19 @@ class GruDecoder(CaptionDecoder):
     shares_prefixes = True
 
     def __init__(
-        self, cfg: RecurrentConfig, dictionary: Dictionary, max_length: int, tokens_in_use: list[int] | None
+        self,
+        cfg: RecurrentConfig,
+        dictionary: Dictionary,
+        max_length: int,
+        tokens_in_use: list[int] | None,
+        output_layer: Callable[[int, int], nn.Module] = linear,
     ) -> None:
         if tokens_in_use:
             sizes = torch.tensor(tokens_in_use), len(dictionary), cfg.width
             super().__init__(dictionary, max_length, OutputInUse(*sizes))
             self.embed: nn.Module = RowsInUse(*sizes)
         else:
-            super().__init__(dictionary, max_length, linear(cfg.width, len(dictionary)))
+            super().__init__(dictionary, max_length, output_layer(cfg.width, len(dictionary)))
             self.embed = word_embedding(len(dictionary), cfg.width)
         self.gru = nn.GRU(2 * cfg.width, cfg.width, batch_first=True)
         self.key = linear(cfg.width, cfg.width)
@@ -84,11 +91,22 @@ class GruDecoder(CaptionDecoder):
 
 
 class GruCaptioner(Captioner):
+    is_adaptive = False
+
     @classmethod
     def build_model(cls, cfg: RecurrentConfig, task: Any) -> "GruCaptioner":
         encoder = PoolingEncoder(task.feature_width, cfg.width, cfg.dropout)
         tokens_in_use = getattr(task, "tokens_in_use", None)
-        return cls(encoder, GruDecoder(cfg, task.target_dictionary, task.max_length, tokens_in_use))
+        output_layer = AdaptiveSoftmax if cls.is_adaptive else linear
+        decoder = GruDecoder(cfg, task.target_dictionary, task.max_length, tokens_in_use, output_layer)
+        return cls(encoder, decoder)
+
+
+class GruSampler(GruCaptioner):
+    """For a behaviour policy, whose time would mostly go to the logits of tokens that it seldom draws."""
+
+    is_adaptive = True
 
 
 register_sizes("gru_captioner", GruCaptioner, **RECURRENT_SIZES)
+register_sizes("gru_sampler", GruSampler, **RECURRENT_SIZES)

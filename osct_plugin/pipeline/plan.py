@@ -112,6 +112,11 @@ def choose_features(photos: int, machine: Machine) -> dict[str, Any]:
     return recipe["light_features" if is_slow else "features"]
 
 
+def choose_behaviour(machine: Machine) -> str:
+    """The behaviour policy's architecture. A GPU computes every logit anyway, so clusters spare it none."""
+    return "gru_captioner" if machine.gpus else "gru_sampler"
+
+
 def is_architecture(model: str) -> bool:
     """Whether --model names one of osct's own, rightly or not, and no pretrained captioner."""
     return "/" not in model and not (Path(model) / "config.json").exists()
@@ -179,7 +184,7 @@ class _Planner:
         if self.wishes.recipe == "paper":
             behaviour = self.stage("behaviour", "behaviour", "gru_autoencoder", size)
             return [behaviour, self.paper_stage(family, size)]
-        behaviour = self.stage("behaviour", "behaviour", "gru_captioner", size)
+        behaviour = self.stage("behaviour", "behaviour", choose_behaviour(self.machine), size)
         return [behaviour, self.stage("offpolicy", "rl", family, size, "--criterion", "offpolicy_scst")]
 
     def why_on_policy(self, behaviour: Stage) -> str | None:

@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
+from osct_plugin.models.adaptive_softmax import AdaptiveSoftmax
 from osct_plugin.models.packing import Packing
+from osct_plugin.rl.draws import draw_by_cluster, draw_words
 from osct_plugin.rl.policy import Policy
 from osct_plugin.text.vocabulary import END, PAD
 
 if TYPE_CHECKING:
     from osct_plugin.models.base import CaptionDecoder
     from osct_plugin.priors.constraint import Constraint
-
-BLOCK = 128
 
 
 class Drawn(NamedTuple):
@@ -73,6 +73,9 @@ def _steps(
     prior_memory: dict[str, Any] = {}
     may_share = policy.shares_prefixes(rows)
     same_prefix = unfinished.unsqueeze(1)
+    temperature, bias = policy.temperature, decoder.policy_bias(policy.temperature)
+    # A greedy text and a constraint both need the logit of every token.
+    by_cluster = isinstance(decoder.output, AdaptiveSoftmax) and bias.is_cpu and not (greedy or constraint)
     for position in range(decoder.max_length):
         packing = shared = Packing.of(unfinished)
         if may_share:
@@ -80,18 +83,20 @@ def _steps(
             shared = Packing.sharing(unfinished, same_prefix)
             may_share = shared.rows is not None
         hidden = decoder.step(previous, position, context, state, shared)
-        logits = decoder.policy_logits(hidden, policy.temperature).float()
-        if constraint:
-            prefixes = shared.pack(torch.stack(texts, dim=3))
-            logits.add_(constraint.allowed(prefixes, prior_memory).bias, alpha=1 / policy.temperature)
-        words, log_prob = previous, logits.new_zeros(previous.shape)
-        if greedy:
-            # fairseq-generate never writes an empty text, and validation must agree with it.
-            choices = logits if position else logits.index_fill(1, previous.new_full((1,), END), -math.inf)
-            words = shared.unpack(choices.max(dim=1).indices)
-        if sampled:
-            drawn, log_prob = map(packing.unpack, draw_words(logits, shared.rows_of(packing)))
-            words = torch.where(is_greedy, words, drawn)
+        if by_cluster:
+            draws = draw_by_cluster(decoder.output, hidden / temperature, bias, shared.rows_of(packing))
+            words, log_prob = map(packing.unpack, draws)
+        else:
+            logits = decoder.policy_logits(hidden, temperature).float()
+            if constraint:
+                prefixes = shared.pack(torch.stack(texts, dim=3))
+                logits.add_(constraint.allowed(prefixes, prior_memory).bias, alpha=1 / temperature)
+            words, log_prob = previous, logits.new_zeros(previous.shape)
+            if greedy:
+                words = shared.unpack(_likeliest(logits, may_end=position > 0))
+            if sampled:
+                drawn, log_prob = map(packing.unpack, draw_words(logits, shared.rows_of(packing)))
+                words = torch.where(is_greedy, words, drawn)
         previous = words.masked_fill(~unfinished, PAD)
         texts.append(previous)
         log_probs.append(log_prob.masked_fill(is_greedy | ~unfinished, 0))
@@ -101,34 +106,11 @@ def _steps(
     return texts[1:], log_probs
 
 
-def draw_words(logits: Tensor, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """A draw from the softmax of each row of logits, and its log-probability.
-
-    Args:
-        logits: (rows, words), which may be overwritten.
-        rows: on a CPU, each draw's row, if some rows are drawn from more than once.
-    """
-    if not logits.is_cpu:
-        # Gumbel-max: the largest of the logits, each with this noise added, is such a draw.
-        uniform = torch.rand_like(logits).clamp_(min=1e-20)
-        drawn = (logits - uniform.log_().neg_().log_()).max(dim=1).indices
-        return drawn, logits.log_softmax(dim=1).gather(1, drawn.unsqueeze(1)).squeeze(1)
-    # On a CPU both noise and a running sum are slow over every word, so a block of words is drawn first.
-    probs, words = torch.softmax(logits, dim=1, out=logits), logits.size(1)
-    rows = torch.arange(len(probs)) if rows is None else rows
-    whole, rest = probs.split([words - words % BLOCK, words % BLOCK], dim=1)
-    sums = [whole.unflatten(1, (words // BLOCK, BLOCK)).sum(dim=2), rest.sum(dim=1, keepdim=True)]
-    first = BLOCK * _draw_in_proportion(torch.cat(sums, dim=1)[rows])
-    in_block = first.unsqueeze(1) + torch.arange(BLOCK)
-    block_probs = probs[rows.unsqueeze(1), in_block.clamp(max=words - 1)] * (in_block < words)
-    drawn = first + _draw_in_proportion(block_probs)
-    return drawn, probs[rows, drawn].log()
-
-
-def _draw_in_proportion(weights: Tensor) -> Tensor:
-    cumulative = weights.cumsum(dim=1)
-    points = torch.rand(len(weights), 1).clamp_(max=1 - 1e-6) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, points, right=True).squeeze(1)
+def _likeliest(logits: Tensor, may_end: bool) -> Tensor:
+    """fairseq-generate never writes an empty text, and validation must agree with it."""
+    if not may_end:
+        logits = logits.index_fill(1, logits.new_full((1,), END, dtype=torch.long), -math.inf)
+    return logits.max(dim=1).indices
 
 
 class Sampler:

@@ -17,21 +17,23 @@ from tabulate import tabulate
 from workloads import WORKLOADS, write_workload
 
 from osct_plugin.pipeline import recipes
+from osct_plugin.pipeline.plan import Machine, choose_behaviour
 
 PAPER = (
     "--behaviour-mode frozen --samples 1 --policy-temperature 1 --baseline target_greedy --ratio ris "
     "--truncation floor --truncate-at 0.95 --weight-scope sequence --rl-weight 0.5 --kl-weight 0.05 "
     "--reward-sigma 6"
 )
+CHOSEN_GRU = "the one that --behaviour names"
 # Each method's flags, and its behaviour policy. Five samples are as many texts as the floor learns from.
 METHODS = {
     "floor": ("--criterion floor --samples 5", None),
     "scst": ("--criterion scst --samples 5", None),
-    "offpolicy_scst": ("--criterion offpolicy_scst --samples 5", "gru_captioner"),
+    "offpolicy_scst": ("--criterion offpolicy_scst --samples 5", CHOSEN_GRU),
     "paper": (f"--criterion offpolicy_scst {PAPER}", "gru_autoencoder"),
     "ngram_scst": ("--criterion ngram_scst --samples 5", None),
     "default_scst": ("--criterion scst", None),
-    "default_offpolicy_scst": ("--criterion offpolicy_scst", "gru_captioner"),
+    "default_offpolicy_scst": ("--criterion offpolicy_scst", CHOSEN_GRU),
 }
 PHASES = (
     "batch",
@@ -57,6 +59,7 @@ def parse_arguments() -> argparse.Namespace:
         "--updates", type=int, choices=range(1, 61), metavar="N", help="to time (default: 15, or 50 on a GPU)"
     )
     add("--size", choices=SUFFIXES, default="full", help="of the models (default: full)")
+    add("--behaviour", choices=["gru_sampler", "gru_captioner"], help="(default: as osct train chooses)")
     add("--behaviour-size", choices=SUFFIXES, help="of the behaviour policy alone (default: --size)")
     add("flags", nargs="*", metavar="FAIRSEQ_FLAG")
     return parser.parse_args()
@@ -73,16 +76,16 @@ def run_workload(name: str, args: argparse.Namespace, on_gpu: bool, scratch: Pat
     write_workload(data, workload, IMAGES)
     batch = workload.gpu_batch if on_gpu else workload.cpu_batch
     arch = "pretrained" if workload.captioner else f"meshed_transformer{size}"
+    gru = args.behaviour or choose_behaviour(Machine(torch.get_num_threads(), gpus=int(on_gpu)))
     flags = {}
     with new_process() as process:
         for method in args.methods:
             own, behaviour = METHODS[method]
             flags[method] = [*own.split(), "--arch", arch, "--batch-size", str(batch)]
             if behaviour:
-                process.submit(
-                    measure.save_untrained, data, behaviour + behaviour_size, scratch / f"{method}.pt"
-                ).result()
-                flags[method] += ["--behaviour-path", str(scratch / f"{method}.pt")]
+                family, path = gru if behaviour == CHOSEN_GRU else behaviour, scratch / f"{method}.pt"
+                process.submit(measure.save_untrained, data, family + behaviour_size, path).result()
+                flags[method] += ["--behaviour-path", str(path)]
             flags[method] += args.flags
     # On a CPU the methods take turns, so a busy spell slows them all. A GPU may not hold them all.
     groups = [{method: flags[method]} for method in flags] if on_gpu else [flags]

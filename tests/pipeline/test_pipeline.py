@@ -179,5 +179,5 @@ def test_a_first_release_run_keeps_its_finished_stages(demo_run, tmp_path, monke
         osct_plugin.train(run / "scenes", run, recipe="paper")
     with pytest.raises(UserError):
         osct_plugin.train(run / "scenes", run, model="meshed_transformer", extractor="patches")
-    assert trained == ["gru_captioner_tiny"] and contents(run / "xe") == warm_start
+    assert trained == ["gru_sampler_tiny"] and contents(run / "xe") == warm_start
     assert (run / "unfinished/offpolicy/checkpoint_last.pt").exists()

@@ -91,6 +91,11 @@ def test_captions_get_a_behaviour_policy_if_there_is_time_for_it(minutes, rl):
     assert plan.stages[-1].name == rl and hasattr(parsed, "behaviour_path") == (rl == "offpolicy")
 
 
+@pytest.mark.parametrize(("machine", "arch"), [(TWO_CORES, "gru_sampler"), (EIGHT_GPUS, "gru_captioner")])
+def test_only_a_cpu_gets_the_behaviour_policy_with_clusters(machine, arch):
+    assert make_plan(captions(6000), machine, Wishes()).stages[1].arch == f"{arch}_small"
+
+
 def test_a_model_may_be_named_with_or_without_its_size():
     names = ["convcap", "convcap_tiny", "meshed_transformer_full"]
     chosen = [make_plan(captions(100), TWO_CORES, Wishes(model=name)).model for name in names]

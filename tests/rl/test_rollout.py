@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from helpers import ARCHITECTURES, OffTheCpu, batch, build, log_policy
-from osct_plugin.priors.base import BANNED_LOGIT
+from helpers import ARCHITECTURES, batch, build, log_policy
 from osct_plugin.rl.policy import Policy, Rescoring
-from osct_plugin.rl.rollout import BLOCK, Sampler, draw_words, roll_out
+from osct_plugin.rl.rollout import Sampler, roll_out
 
 PAD, END = 1, 2
 
@@ -81,25 +80,6 @@ def test_off_the_cpu_no_step_depends_on_a_value(run):
     decoder = run.model.decoder.to("meta")
     context = {name: part.to("meta") for name, part in run.context.items()}
     assert roll_out(Policy(decoder, context, 1), 5, greedy=True).tokens.shape == (3, 6, 12)
-
-
-@pytest.mark.parametrize("kind", [torch.Tensor, OffTheCpu])
-def test_draws_follow_the_softmax_over_several_blocks_of_words(kind):
-    chances = torch.zeros(300)
-    chances[[0, 127, 128, 200, 299]] = torch.tensor([0.1, 0.3, 0.05, 0.15, 0.4])
-    words, log_probs = draw_words(chances.log().repeat(20_000, 1).as_subclass(kind))
-    shares = words.bincount() / 20_000
-    assert torch.allclose(log_probs, chances[words].log())
-    assert shares.tolist() == pytest.approx(chances.tolist(), abs=0.012)
-    assert not shares[chances == 0].any()
-
-
-@pytest.mark.parametrize("point", [0.0, 1 - 2**-24])
-def test_a_banned_word_is_not_drawn_at_either_end_of_the_range(monkeypatch, point):
-    monkeypatch.setattr(torch, "rand", lambda *shape: torch.full(shape, point))
-    banned = BLOCK + 99  # A whole block and part of another, on each side
-    logits = torch.nn.functional.pad(torch.randn(500, 50), (banned, banned), value=BANNED_LOGIT)
-    assert set(draw_words(logits)[0].tolist()) <= set(range(banned, banned + 50))
 
 
 def test_the_half_precision_copy_follows_the_weights(run):
