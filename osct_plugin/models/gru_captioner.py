@@ -91,21 +91,20 @@ class GruDecoder(CaptionDecoder):
 
 
 class GruCaptioner(Captioner):
-    is_adaptive = False
+    output_layer: Callable[[int, int], nn.Module] = staticmethod(linear)
 
     @classmethod
     def build_model(cls, cfg: RecurrentConfig, task: Any) -> "GruCaptioner":
         encoder = PoolingEncoder(task.feature_width, cfg.width, cfg.dropout)
         tokens_in_use = getattr(task, "tokens_in_use", None)
-        output_layer = AdaptiveSoftmax if cls.is_adaptive else linear
-        decoder = GruDecoder(cfg, task.target_dictionary, task.max_length, tokens_in_use, output_layer)
+        decoder = GruDecoder(cfg, task.target_dictionary, task.max_length, tokens_in_use, cls.output_layer)
         return cls(encoder, decoder)
 
 
 class GruSampler(GruCaptioner):
     """For a behaviour policy, whose time would mostly go to the logits of tokens that it seldom draws."""
 
-    is_adaptive = True
+    output_layer = AdaptiveSoftmax
 
 
 register_sizes("gru_captioner", GruCaptioner, **RECURRENT_SIZES)

@@ -73,9 +73,9 @@ def _steps(
     prior_memory: dict[str, Any] = {}
     may_share = policy.shares_prefixes(rows)
     same_prefix = unfinished.unsqueeze(1)
-    temperature, bias = policy.temperature, decoder.policy_bias(policy.temperature)
+    temperature, output = policy.temperature, decoder.output
     # A greedy text and a constraint both need the logit of every token.
-    by_cluster = isinstance(decoder.output, AdaptiveSoftmax) and bias.is_cpu and not (greedy or constraint)
+    by_cluster = isinstance(output, AdaptiveSoftmax) and previous.is_cpu and not (greedy or constraint)
     for position in range(decoder.max_length):
         packing = shared = Packing.of(unfinished)
         if may_share:
@@ -84,7 +84,8 @@ def _steps(
             may_share = shared.rows is not None
         hidden = decoder.step(previous, position, context, state, shared)
         if by_cluster:
-            draws = draw_by_cluster(decoder.output, hidden / temperature, bias, shared.rows_of(packing))
+            bias = decoder.policy_bias(temperature)
+            draws = draw_by_cluster(output, hidden / temperature, bias, shared.rows_of(packing))
             words, log_prob = map(packing.unpack, draws)
         else:
             logits = decoder.policy_logits(hidden, temperature).float()

@@ -60,11 +60,8 @@ def test_each_token_comes_with_its_log_probability(run, greedy, half, tolerance)
     with torch.autocast("cpu", torch.bfloat16, enabled=half):
         drawn = Sampler()(Policy(run.model.decoder, run.context, 0.5), 12, greedy)
     tokens, log_probs = drawn.first(12)
-    assert set(torch.bucketize(tokens.contiguous(), torch.tensor(CUTOFFS), right=True).unique().tolist()) == {
-        0,
-        1,
-        2,
-    }
+    clusters = torch.bucketize(tokens.contiguous(), torch.tensor(CUTOFFS), right=True)
+    assert set(clusters.unique().tolist()) == {0, 1, 2}
     torch.testing.assert_close(log_probs, log_probs_of(run, tokens, 0.5), atol=tolerance, rtol=0)
 
 
