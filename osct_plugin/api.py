@@ -1,69 +1,96 @@
-"""`osct prepare`, `osct train` and `osct score` as functions. Their options are the flags, as keywords."""
+"""`osct prepare`, `osct train` and `osct score` as typed functions of their commands' options."""
 
-import os
-from argparse import ArgumentParser
-from collections.abc import Sequence
-from types import ModuleType
-from typing import Any, NoReturn
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from osct_plugin.cli import prepare as prepare_command
-from osct_plugin.cli import score as score_command
-from osct_plugin.cli import train as train_command
+from osct_plugin.data.options import PrepareOptions
 from osct_plugin.errors import UserError, file_errors_explained
 from osct_plugin.files import forget_inputs
 from osct_plugin.metrics.functions import forget_imports
+from osct_plugin.metrics.options import ScoreOptions
 from osct_plugin.options import flag_of
+from osct_plugin.run.options import TrainOptions
 
-AnyPath = str | os.PathLike[str]
-_JOINED_BY_COMMAS = ("metrics",)
+if TYPE_CHECKING:
+    from osct_plugin.data.source import Prepared
+    from osct_plugin.run.results import Results
+
+Arguments = ParamSpec("Arguments")
+Given = TypeVar("Given")
+Result = TypeVar("Result")
 
 
-def prepare(source: AnyPath, out: AnyPath, **options: Any) -> None:
+def _taking(
+    options: Callable[Arguments, Given],
+) -> Callable[[Callable[[Given], Result]], Callable[Arguments, Result]]:
+    """Make a function of a dataclass take its fields, for callers, type checkers and `help` alike."""
+
+    def decorate(job: Callable[[Given], Result]) -> Callable[Arguments, Result]:
+        signature = inspect.signature(options)
+
+        @wraps(job)
+        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            if unknown := [name for name in kwargs if name not in signature.parameters]:
+                raise UserError(f"osct {job.__name__} has no option {' or '.join(map(flag_of, unknown))}.")
+            forget_imports()
+            forget_inputs()
+            with file_errors_explained():
+                return job(options(*args, **kwargs))
+
+        returned = job.__annotations__["return"]
+        vars(call)["__signature__"] = signature.replace(return_annotation=returned)
+        call.__annotations__ = {name: one.annotation for name, one in signature.parameters.items()}
+        call.__annotations__["return"] = returned
+        return call
+
+    return decorate
+
+
+@_taking(PrepareOptions)
+def prepare(options: PrepareOptions) -> "Prepared":
     """Write the DATA folder `out`, as in `prepare("photos", "data", min_count=2)`."""
-    _call(prepare_command, [source], {"out": out, **options})
+    from osct_plugin.run.prepare import prepare_folder
+
+    return prepare_folder(options)
 
 
-def train(source: AnyPath, out: AnyPath | None = None, **options: Any) -> dict[str, Any]:
+@_taking(TrainOptions)
+def train(options: TrainOptions) -> dict[str, Any]:
     """Train into the folder `out`, as in `train("photos", "run", minutes=20)`.
 
     Returns:
         The test scores of each stage and of the model. With `dry_run=True`, the plan.
     """
-    return _call(train_command, [source], {"out": out, **options})
+    from osct_plugin.run.job import Job
+
+    return Job(options).dry_run() if options.dry_run else run_training(options).as_json()
 
 
-def score(references: AnyPath, hypotheses: AnyPath | Sequence[AnyPath], **options: Any) -> dict[str, Any]:
+def run_training(options: TrainOptions) -> "Results":
+    """Carry out the plan, and write the results and their report."""
+    from osct_plugin.report.page import write_outputs
+    from osct_plugin.run import folder
+    from osct_plugin.run.job import Job
+    from osct_plugin.run.runner import Runner
+
+    job = Job(options)
+    with folder.locked(job.run):
+        record = job.settle()
+        results = Runner(job, record).run()
+        write_outputs(job.run, results, options.seed)
+        record.save(job.run)
+    return results
+
+
+@_taking(ScoreOptions)
+def score(options: ScoreOptions) -> dict[str, Any]:
     """Score files of texts, as in `score("data", "texts.json", metrics=["CIDEr"])`.
 
     Returns:
         One system's scores, or for several a dictionary of them.
     """
-    return _call(score_command, [], {"references": references, "hypotheses": hypotheses, **options})
+    from osct_plugin.metrics.scoring import score_files
 
-
-class _RaisingParser(ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(message)
-
-
-def _call(command: ModuleType, positional: list[AnyPath], options: dict[str, Any]) -> Any:
-    """The command's own parser checks the options, so both ways of calling accept the same."""
-    words = []
-    for name, value in options.items():
-        flag = flag_of(name.rstrip("_"))
-        if value is True:
-            words.append(flag)
-        elif isinstance(value, (list, tuple)) and name in _JOINED_BY_COMMAS:
-            words.append(f"{flag}={','.join(value)}")
-        elif isinstance(value, (list, tuple)):
-            words += [flag, *map(str, value)]
-        elif value is not None and value is not False:
-            words.append(f"{flag}={value}")
-    if positional:
-        words += ["--", *map(str, positional)]
-    forget_imports()
-    forget_inputs()
-    parser = _RaisingParser(add_help=False, allow_abbrev=False)
-    command.add_arguments(parser)
-    with file_errors_explained():
-        return command.call(parser.parse_args(words))
+    return score_files(options).as_json()

@@ -1,10 +1,12 @@
 """The one way to write an output: whole or not at all, by one writer, and never over someone's work."""
 
 import csv
+import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from hashlib import sha256
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -110,6 +112,22 @@ def is_locked(file: Path) -> bool:
         return True
     except OSError:
         return False
+
+
+def digest_of(path: Path) -> str:
+    """Stands for a file's content. It is empty if the file cannot be read."""
+    digest = sha256()
+    try:
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
+    except OSError:
+        return ""
+    return digest.hexdigest()[:32]
+
+
+def digest_of_json(value: object) -> str:
+    return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def sync(path: Path) -> None:

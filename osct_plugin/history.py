@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +29,14 @@ _TAKEN = (
     "clip",
 )
 
-Record = dict[str, Any]
+Line = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class History:
-    run: Record
+    run: Line = field(default_factory=dict)
     """Its settings, as docs/formats.md lists them."""
-    records: dict[str, list[Record]]
+    records: dict[str, list[Line]] = field(default_factory=lambda: {"train": [], "valid": [], "warning": []})
     """Of the kinds "train", "valid" and "warning", in order of updates."""
 
 
@@ -52,8 +52,8 @@ def append(path: Path, record: Mapping[str, Any]) -> None:
 def read_history(path: Path) -> History:
     """A resumed run repeats the updates since its checkpoint, and its records replace the earlier ones."""
     note_input(path)
-    run: Record = {}
-    records: dict[str, list[Record]] = {"train": [], "valid": [], "warning": []}
+    run: Line = {}
+    records = History().records
     for line in path.read_text("utf-8", errors="replace").splitlines():
         try:
             record = json.loads(line)

@@ -1,10 +1,103 @@
-"""Short forms for the config dataclasses that fairseq turns into flags."""
+"""An option is declared once, as a dataclass's field. The flags and the Python functions both follow it."""
 
-from dataclasses import field, make_dataclass
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import MISSING, Field, dataclass, field, fields, make_dataclass
+from pathlib import Path
 from typing import Any
+
+from osct_plugin.errors import UserError
+
+AnyPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How a field that is `Annotated` with this is given on the command line. A `bool` is a switch."""
+
+    help: str
+    metavar: str | None = None
+    parse: Callable[[str], Any] = str
+    """Raises `ValueError` for a wrong value."""
+    choices: Sequence[str] | None = None
+    many: bool = False
+    """Whether it takes several words. Any other list is one word, joined by commas."""
+    positional: bool = False
+    group: str | None = None
+
+    def checked(self, value: Any) -> Any:
+        """What a Python caller's value would be, had it been typed as the flag's."""
+        words = [*map(str, value)] if isinstance(value, (list, tuple)) else [str(value)]
+        if self.choices and ",".join(words) not in self.choices:
+            raise ValueError(f"expected one of {', '.join(self.choices)}, not {value!r}")
+        if self.many and not words:
+            raise ValueError("expected at least one value")
+        return [*map(self.parse, words)] if self.many else self.parse(",".join(words))
+
+
+def declared(options: Any) -> Iterator[tuple[Field[Any], Flag]]:
+    """Each field of a dataclass of options, with its flag."""
+    return ((one, one.type.__metadata__[0]) for one in fields(options))  # type: ignore[union-attr]
+
+
+@dataclass(frozen=True)
+class Options:
+    """A command's options, which are checked alike whether they come from flags or from Python."""
+
+    def __post_init__(self) -> None:
+        for one, flag in declared(self):
+            value = getattr(self, one.name)
+            try:
+                if (value is None or value is False) and one.default is not MISSING:
+                    value = one.default
+                elif one.default is not False:
+                    value = flag.checked(value)
+            except ValueError as error:
+                raise UserError(f"{flag_of(one.name)}: {error}.") from error
+            object.__setattr__(self, one.name, value)
+
+
+def given_flags(options: Any, among: type) -> dict[str, Any]:
+    """The options of a class that are not at their defaults, by flag, and fit for JSON."""
+    given = {
+        flag_of(one.name): getattr(options, one.name)
+        for one in fields(among)
+        if getattr(options, one.name) != one.default
+    }
+    return json.loads(json.dumps(given, default=str))
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.rstrip('_').replace('_', '-')}"
+
+
+def paths_of(given: Sequence[AnyPath] | AnyPath | None) -> list[Path]:
+    return [Path(given)] if isinstance(given, (str, os.PathLike)) else [*map(Path, given or ())]
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"expected a whole number from 1, not {text!r}")
+    return int(text)
+
+
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"expected a whole number from 0, not {text!r}")
+    return int(text)
+
+
+def above_zero(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < 1e6:
+            return float(text)
+    raise ValueError(f"expected a number above 0 and below a million, not {text!r}")
 
 
 def option(default: Any, help: str) -> Any:
+    """A field of a config that fairseq turns into flags."""
     return field(default=default, metadata={"help": help})
 
 
@@ -13,7 +106,3 @@ def with_defaults(config: type, name: str, **defaults: Any) -> type:
     fields = config.__dataclass_fields__  # type: ignore[attr-defined]
     changed = [(key, fields[key].type, option(new, **fields[key].metadata)) for key, new in defaults.items()]
     return make_dataclass(name, changed, bases=(config,))
-
-
-def flag_of(name: str) -> str:
-    return f"--{name.replace('_', '-')}"

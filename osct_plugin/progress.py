@@ -3,9 +3,8 @@
 import shutil
 import sys
 import textwrap
-import time
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -27,58 +26,33 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-class Progress:
-    """A bar in a terminal, and anywhere else a plain line now and then."""
+class _Lines:
+    """Where stderr is a file or a pipe, each state of a bar is a line of its own."""
 
-    def __init__(self, title: str, delay: float = 0) -> None:
-        """Work that ends within `delay` seconds shows nothing."""
-        self._title, self._delay = title, delay
-        self._bar: tqdm | None = None
-        self._start = self._last_shown = time.monotonic()
-        self._first: tuple[float, float] | None = None
-        self._note = ""
-
-    def __enter__(self) -> "Progress":
-        return self
-
-    def __exit__(self, error: object, *details: object) -> None:
-        elapsed = time.monotonic() - self._start
-        if error is None and elapsed >= self._delay:
-            self._show(1, f"took {tqdm.format_interval(elapsed)}")
-        if self._bar is not None:
-            self._bar.close()
-
-    def update(self, done: float, note: str = "") -> None:
-        """`done` is from 0 to 1. Resumed work may begin above 0."""
-        now = time.monotonic()
-        self._note = note
-        self._first = self._first or (now, done)
-        first_time, first_done = self._first
-        pause = 0.2 if sys.stderr.isatty() else SECONDS_BETWEEN_LINES
-        if now - self._start < self._delay or now - self._last_shown < pause:
-            return
-        if done > first_done:
-            left = (now - first_time) * (1 - done) / (done - first_done)
-            self._show(done, f"{tqdm.format_interval(left)} left")
-        else:
-            self._show(done, "starting")
-
-    def _show(self, done: float, clock: str) -> None:
-        self._last_shown = time.monotonic()
-        status = f"{clock}, {self._note}" if self._note else clock
-        if not sys.stderr.isatty():
-            say(f"{self._title}: {done:.0%}, {status}")
-            return
-        if self._bar is None:
-            layout = f"{self._title:<16} {{percentage:3.0f}}%|{{bar:14}}| {{desc}}"
-            self._bar = tqdm(total=1, bar_format=layout, dynamic_ncols=True)
-        self._bar.n = done
-        self._bar.set_description_str(status)
+    def write(self, text: str) -> None:
+        if text.strip():
+            say(text.strip())
 
 
-def tracked(items: Iterable[Item], title: str, total: int, done: int = 0) -> Iterator[Item]:
-    """Yield the items under a `Progress`. `done` of the `total` came before them."""
-    with Progress(title, delay=2) as progress:
-        for count, item in enumerate(items, start=done + 1):
-            yield item
-            progress.update(count / total)
+def progress_bar(title: str, total: float, done: float = 0, delay: float = 0, items: Any = None) -> tqdm:
+    """A bar in a terminal, and anywhere else a plain line now and then. Work within `delay` shows nothing."""
+    is_terminal = sys.stderr.isatty()
+    share = "{desc:<16} {percentage:3.0f}%|{bar:14}|" if is_terminal else "{desc}: {percentage:.0f}%,"
+    return tqdm(
+        items,
+        desc=title,
+        total=total,
+        initial=done,
+        file=sys.stderr if is_terminal else _Lines(),
+        bar_format=share + " {elapsed} gone, {remaining} left{postfix}",
+        mininterval=0.2 if is_terminal else SECONDS_BETWEEN_LINES,
+        maxinterval=SECONDS_BETWEEN_LINES,
+        miniters=0,
+        smoothing=0,
+        delay=delay,
+    )
+
+
+def tracked(items: Iterable[Item], title: str, total: int, done: int = 0) -> Iterable[Item]:
+    """The items, under a bar. `done` of the `total` came before them."""
+    return progress_bar(title, total, done, delay=2, items=items)

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Usage: scripts/quickstart.sh [DATASET_DIR] [--out RUN] [--recipe paper]
 #
-# Installs osct, then runs `osct train` for a Meshed-Memory Transformer from scratch.
-# With no dataset it uses the built-in demo scenes. Run it again to resume.
+# Installs osct, then runs `osct train`. With no dataset, that is a Meshed-Memory Transformer
+# from scratch, on the built-in demo scenes. Run it again to resume.
 set -euo pipefail
 source "$(dirname "$0")/lib/common.sh"
 
@@ -24,15 +24,11 @@ if [[ -z $RUN ]]; then
 fi
 
 install
-options=(--model meshed_transformer --recipe "$RECIPE")
+options=(--recipe "$RECIPE")
 if [[ -z $DATASET ]]; then
   DATASET=$RUN/scenes
-  options+=(--extractor patches --effort 0.06)
+  options+=(--model meshed_transformer --extractor patches --effort 0.06)
   [[ -e $DATASET/metadata.jsonl ]] || run osct demo-data "$DATASET"
-fi
-if ((${GPUS:-0} > 0)); then
-  CUDA_VISIBLE_DEVICES=$(cut -d, -f "1-$GPUS" <<<"${CUDA_VISIBLE_DEVICES:-$(seq -s, 0 $((GPUS - 1)))}")
-  export CUDA_VISIBLE_DEVICES
 fi
 show osct train "$DATASET" --out "$RUN" "${options[@]}"
 exec osct train "$DATASET" --out "$RUN" "${options[@]}"

@@ -19,6 +19,7 @@ from osct_plugin.compat.patches import hide_broken_torchaudio
 from osct_plugin.files import write_csv
 from programs import command, compose_faster
 
+WORDS = ["--extractor", "patches", "--vocabulary", "words"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
@@ -76,7 +77,7 @@ def demo_run(tmp_path_factory):
     """A run as the quickstart leaves one, with a prior and a repetition rule in generation."""
     run = tmp_path_factory.mktemp("run")
     osct("demo-data", run / "scenes", "--scenes", 200)
-    osct("prepare", run / "scenes", "--out", run / "data", "--extractor", "patches")
+    osct("prepare", run / "scenes", "--out", run / "data", *WORDS, "--min-count", 5)
     trained(run / "data", run / "xe", "meshed_transformer_tiny", 80)
     start = run / "xe/checkpoint_best.pt"
     flags = ["--criterion", "offpolicy_scst", "--finetune-from-model", start, "--behaviour-path", start]
@@ -106,7 +107,7 @@ def hostile(tmp_path_factory):
         Image.new("RGB", (9, 9)).save(folder / name)
     rows = zip(ids, [HOSTILE] * 4, ["train", "val", "test", "test"], strict=True)
     write_csv(folder / "captions.csv", ["image", "caption", "split"], rows)
-    osct("prepare", folder, "--out", folder / "data", "--extractor", "patches", "--min-count", 1)
+    osct("prepare", folder, "--out", folder / "data", *WORDS, "--min-count", 1)
     return SimpleNamespace(ids=ids, captions=folder / "captions.csv", data=folder / "data")
 
 

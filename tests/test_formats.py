@@ -17,8 +17,8 @@ from osct_plugin import CaptionModel
 from osct_plugin.data.features import FeatureFile
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.history import read_history
-from osct_plugin.pipeline.run_folder import RunFolder
-from osct_plugin.web.study import Study
+from osct_plugin.rating.study import Study
+from osct_plugin.run.record import read_record
 from programs import command
 
 FIXTURE = ROOT / "tests/fixtures/format1"
@@ -97,7 +97,7 @@ def test_format_2_keeps_its_subwords_language_images_and_fields():
 
 def test_format_2_history_and_run():
     assert read_history(FORMAT_2 / "history.jsonl").run["metric"] == "reward_sum"
-    record = RunFolder(FORMAT_2).record()
+    record = read_record(FORMAT_2)
     assert record.settings["--language"] == "de" and record.plan.stages[0].name == "xe"
 
 

@@ -7,7 +7,19 @@ from helpers import ROOT
 from programs import command
 
 PACKAGE = ROOT / "osct_plugin"
-LAYERS = ["__init__", "api", "cli", "pipeline", "web", "inference", "register", "criterions", "tasks"]
+LAYERS = [
+    "__init__",
+    "cli",
+    "api",
+    "report",
+    "rating",
+    "pages",
+    "run",
+    "inference",
+    "register",
+    "criterions",
+    "tasks",
+]
 LAYERS += ["rl", "rewards", "models", "priors", "metrics", "data", "vision", "sources", "text", "compat"]
 LAYERS += ["history", "devices", "files", "notices", "progress", "options", "limits", "errors"]
 
@@ -25,7 +37,7 @@ def test_imports_point_downwards():
 
 def test_scoring_loads_no_torch():
     loaded = loaded_by(
-        f"osct_plugin.{name}" for name in ("cli.main", "pipeline.score", "web.report", "web.server")
+        f"osct_plugin.{name}" for name in ("cli.main", "metrics.scoring", "report.page", "rating.server")
     )
     assert "osct_plugin.metrics.scores" in loaded and "torch" not in loaded
 

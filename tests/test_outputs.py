@@ -16,7 +16,7 @@ from helpers import ROOT, assert_one_message, contents, osct, train
 from osct_plugin import UserError
 from osct_plugin.files import locked, replacing, write_text
 from osct_plugin.history import read_history
-from osct_plugin.web.study import Study
+from osct_plugin.rating.study import Study
 
 SCORE = "score --references photos --hypotheses a.json --cider-corpus corpus.json --metrics CIDEr,mine.py:one"
 SCORE_DATA = (

@@ -8,9 +8,9 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, get_args
 
-from osct_plugin.cli.arguments import options_from, positive
+from osct_plugin.cli.arguments import argument, options_from
 from osct_plugin.errors import UserError, require
-from osct_plugin.options import flag_of
+from osct_plugin.options import flag_of, positive
 from osct_plugin.priors.settings import RULE_DEFAULTS, PriorSettings
 from osct_plugin.sources.image_names import files_below, is_photo
 
@@ -22,14 +22,25 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("model", type=Path, metavar="MODEL", help="a checkpoint from fairseq-train or osct export")
     add("inputs", nargs="+", metavar="IMAGE_OR_DIR", help="photos, folders of them, or files of features")
     add("--together", action="store_true", help="the images are one example, and get one text")
-    add("--beam", type=positive, metavar="N", help="1 is greedy (default: 5, or --nbest if that is more)")
+    add(
+        "--beam",
+        type=argument(positive),
+        metavar="N",
+        help="1 is greedy (default: 5, or --nbest if that is more)",
+    )
     add(
         "--decoding",
         choices=["beam", "consensus"],
         help="consensus draws 64 texts, and keeps the most typical (default: the checkpoint's own, or beam)",
     )
-    add("--nbest", type=positive, default=1, metavar="N", help="print the N best texts")
-    add("--no-repeat-ngram-size", type=positive, default=0, metavar="N", help="never repeat an N-gram")
+    add("--nbest", type=argument(positive), default=1, metavar="N", help="print the N best texts")
+    add(
+        "--no-repeat-ngram-size",
+        type=argument(positive),
+        default=0,
+        metavar="N",
+        help="never repeat an N-gram",
+    )
     add("--extractor", metavar="NAME", help="the model's own extractor, if its folder has moved")
     add("--json", action="store_true", help='print [{"image", "caption"}], in input order')
     group = parser.add_argument_group("prior", "As in fairseq-generate. The default is the checkpoint's own.")

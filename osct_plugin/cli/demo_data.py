@@ -3,12 +3,15 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from osct_plugin.cli.arguments import positive
+from osct_plugin.cli.arguments import argument
+from osct_plugin.options import positive
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="the folder to make")
-    parser.add_argument("--scenes", type=positive, default=3000, metavar="N", help="default: %(default)s")
+    parser.add_argument(
+        "--scenes", type=argument(positive), default=3000, metavar="N", help="default: %(default)s"
+    )
     parser.add_argument("--seed", type=int, default=1, help="default: %(default)s")
 
 

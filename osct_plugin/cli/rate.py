@@ -10,11 +10,13 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from osct_plugin.cli.arguments import add_column_arguments, columns_of, positive, whole
+from osct_plugin.cli.arguments import add_options, argument, options_from
 from osct_plugin.data.references import locate_photos, read_references
 from osct_plugin.errors import UserError, require
 from osct_plugin.files import check_outputs, write_csv
+from osct_plugin.options import positive, whole
 from osct_plugin.sources.hypotheses import HypothesisFile, short_names
+from osct_plugin.sources.options import HYPOTHESIS_COLUMN, CaptionOptions
 
 _VOTE_COLUMNS = (
     "rater",
@@ -43,13 +45,24 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--references", type=Path, required=True, metavar="R", help="a DATA folder or a caption file")
     add("--hypotheses", type=Path, nargs=2, required=True, metavar=("A", "B"), help="as in osct score")
     add("--split", metavar="S", help="as in osct score")
-    add_column_arguments(new, hypotheses=True)
+    add_options(new, CaptionOptions)
+    add("--hypothesis-column", metavar="NAME", help=HYPOTHESIS_COLUMN.help)
     add("--images", type=Path, metavar="DIR", help="where the photos are, if R does not say")
-    add("--count", type=positive, default=200, metavar="N", help="images to draw (default: %(default)s)")
-    add("--seed", type=whole, default=1, help="for the images and the orders (default: %(default)s)")
+    add(
+        "--count",
+        type=argument(positive),
+        default=200,
+        metavar="N",
+        help="images to draw (default: %(default)s)",
+    )
+    add(
+        "--seed", type=argument(whole), default=1, help="for the images and the orders (default: %(default)s)"
+    )
 
     serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s, this machine alone")
-    serve.add_argument("--port", type=whole, default=8000, help="default: %(default)s; 0 takes a free one")
+    serve.add_argument(
+        "--port", type=argument(whole), default=8000, help="default: %(default)s; 0 takes a free one"
+    )
     results.add_argument("--csv", type=Path, metavar="FILE.csv", help="write every vote")
 
 
@@ -59,13 +72,11 @@ def run(args: Namespace) -> None:
 
 def _new(args: Namespace) -> None:
     """Draw the images, and store them with both systems' texts."""
-    from osct_plugin.web.study import Study, create_study
+    from osct_plugin.rating.study import Study, create_study
 
-    source = args.references
-    files = [
-        HypothesisFile(path, args.hypothesis_column, columns_of(args), source) for path in args.hypotheses
-    ]
-    references = read_references(source, args.split, files, columns_of(args))
+    source, columns = args.references, options_from(args, CaptionOptions).columns
+    files = [HypothesisFile(path, args.hypothesis_column, columns, source) for path in args.hypotheses]
+    references = read_references(source, args.split, files, columns)
     names = short_names(args.hypotheses)
     systems = {name: file.texts(references) for name, file in zip(names, files, strict=True)}
     with tempfile.TemporaryDirectory() as scratch:
@@ -78,8 +89,8 @@ def _serve(args: Namespace) -> None:
     """Serve the rating page until Ctrl-C. Serve it again to go on."""
     import waitress
 
-    from osct_plugin.web.server import LARGEST_REQUEST, create_app
-    from osct_plugin.web.study import Study
+    from osct_plugin.rating.server import LARGEST_REQUEST, create_app
+    from osct_plugin.rating.study import Study
 
     app = create_app(Study(args.study), args.host)
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
@@ -100,8 +111,8 @@ def _serve(args: Namespace) -> None:
 
 def _results(args: Namespace) -> None:
     """Print the first system's wins, ties and losses."""
-    from osct_plugin.web.study import Study
-    from osct_plugin.web.tally import tally
+    from osct_plugin.rating.study import Study
+    from osct_plugin.rating.tally import tally
 
     study = Study(args.study)
     (a, b), votes = study.systems, study.votes()

@@ -3,14 +3,15 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from osct_plugin.data.digests import digests_of, has_own_photos, marks_of
 from osct_plugin.data.staging import MANIFEST, current
 from osct_plugin.errors import UserError, some_of
-from osct_plugin.files import note_input
+from osct_plugin.files import digest_of, digest_of_json, note_input
 from osct_plugin.sources.example import SPLITS, Example, Fields
 from osct_plugin.text.segmenters import stored_segmenter
 from osct_plugin.text.subwords import restore_vocabulary
@@ -19,7 +20,7 @@ from osct_plugin.text.vocabulary import SPECIAL_SYMBOLS, Vocabulary
 if TYPE_CHECKING:
     from osct_plugin.data.features import FeatureFile
 
-FORMAT = 2
+FORMAT = 3
 DICTIONARY, SUBWORDS, FEATURES = "dict.txt", "tokenizer.json", "features.h5"
 
 
@@ -90,6 +91,30 @@ class DataFolder:
             raise self._disagreement(f"{split}.jsonl is empty, or repeats an id")
         return self._with_moved_photos(examples)
 
+    def all_examples(self) -> list[Example]:
+        return [example for split in self.manifest.counts for example in self.examples(split)]
+
+    def has_references(self, split: str) -> bool:
+        return all(example.references for example in self.examples(split))
+
+    def trained_on(self) -> list[str]:
+        """The marks of its training examples."""
+        return sorted({mark for example in self.examples("train") for mark in marks_of(example)})
+
+    def held_out_among(self, marks: frozenset[str]) -> list[str]:
+        """The ids of its held-out examples that a model with these marks has trained on."""
+        examples = self.all_examples() if marks else []
+        return [one.id for one in examples if one.split != "train" and marks & marks_of(one)]
+
+    def digests(self, with_features: bool = True) -> dict[str, str]:
+        """Of all that training reads, wherever the folder and its photos are."""
+        examples, tokens = self.all_examples(), [self.vocabulary.symbols, self.manifest.max_length]
+        return digests_of(examples) | {
+            "splits": digest_of_json([one.split for one in examples]),
+            "vocabulary": digest_of_json([*tokens, self.manifest.tokeniser]),
+            **({"features": digest_of(current(self.path, FEATURES))} if with_features else {}),
+        }
+
     def check_features(self, features: "FeatureFile", examples: Sequence[Example] = ()) -> None:
         if features.width != self.manifest.feature_width:
             raise self._disagreement(f"{FEATURES} has width {features.width}, and {MANIFEST} another")
@@ -103,16 +128,14 @@ class DataFolder:
 
     def _with_moved_photos(self, examples: list[Example]) -> list[Example]:
         """Photos that were moved along with the folder are found by the ends of their old paths."""
-        first = next((Path(example.images[0]) for example in examples if example.images), None)
-        if first is None or first.exists():
+        first = next((example for example in examples if example.images), None)
+        if first is None or has_own_photos(first):
             return examples
         here = self.path.resolve()
-        for old_root in reversed(first.parents[1:]):
+        for old_root in reversed(Path(first.images[0]).parents[1:]):
             for new_root in (here, *here.parents[:3]):
-                if (new_root / first.relative_to(old_root)).exists():
-                    for example in examples:
-                        example.images = [_moved(Path(path), old_root, new_root) for path in example.images]
-                    return examples
+                if has_own_photos(_moved(first, old_root, new_root)):
+                    return [_moved(example, old_root, new_root) for example in examples]
         return examples
 
     @contextmanager
@@ -128,8 +151,12 @@ class DataFolder:
             ) from error
 
 
-def _moved(path: Path, old_root: Path, new_root: Path) -> str:
-    return str(new_root / path.relative_to(old_root) if path.is_relative_to(old_root) else path)
+def _moved(example: Example, old_root: Path, new_root: Path) -> Example:
+    paths = [
+        new_root / path.relative_to(old_root) if path.is_relative_to(old_root) else path
+        for path in map(Path, example.images)
+    ]
+    return replace(example, images=[*map(str, paths)])
 
 
 def _example(row: dict[str, Any], split: str) -> Example:
@@ -137,7 +164,7 @@ def _example(row: dict[str, Any], split: str) -> Example:
     if not (isinstance(texts, list) and all(isinstance(text, str) for text in [row["id"], *texts])):
         raise ValueError(f"the id or the references of {row['id']} are not text")
     images = row.get("paths") or ([row["path"]] if "path" in row else [])
-    return Example(row["id"], row["references"], images, split, Fields(row.get("fields", {})))
+    return Example(row["id"], texts, images, split, Fields(row.get("fields", {})), row.get("digests", []))
 
 
 def write_text_files(
@@ -166,6 +193,8 @@ def _row(example: Example) -> dict[str, Any]:
         row["path"] = example.images[0]
     if len(example.images) > 1:
         row["paths"] = example.images
+    if example.digests:
+        row["digests"] = example.digests
     if example.fields:
         row["fields"] = example.fields
     return row

@@ -8,13 +8,14 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from modulefinder import ModuleFinder
 from numbers import Real
 from pathlib import Path
 from traceback import extract_tb
 from typing import Any
 
 from osct_plugin.errors import UserError
-from osct_plugin.files import note_input
+from osct_plugin.files import digest_of, digest_of_json, note_input
 from osct_plugin.metrics.names import ALL_METRICS
 from osct_plugin.sources.example import Example
 
@@ -82,6 +83,15 @@ class UserFunction:
     @property
     def name(self) -> str:
         return shown_name(self.spec)
+
+    @property
+    def digest(self) -> str:
+        """Of its file, and of those beside it that it imports."""
+        path = Path(self.spec.rpartition(":")[0]).expanduser().resolve()
+        finder = ModuleFinder([str(path.parent)])
+        finder.run_script(str(path))
+        files = {name: vars(module)["__file__"] for name, module in finder.modules.items()}
+        return digest_of_json({name: digest_of(Path(file)) for name, file in sorted(files.items()) if file})
 
     def __call__(self, texts: Sequence[str], examples: Sequence[Example]) -> list[float]:
         try:

@@ -22,11 +22,11 @@ def score_table(results: Results, metrics: Sequence[str], style: str) -> str:
         stripped = {key: value for key, value in scores.get("stripped", {}).items() if key in metrics}
         if any(number(metric, value) != number(metric, scores[metric]) for metric, value in stripped.items()):
             rows.append([f"{name}, stripped", *(number(metric, stripped.get(metric)) for metric in metrics)])
-    parts = [_table(["system", *metrics], rows, style)]
+    parts = [table(["system", *metrics], rows, style)]
     if compared := _comparison_rows(results, metrics):
         first = next(iter(results))
         header = ["system", "metric", "score", "95% interval", f"less {first}", "95% interval", "p"]
-        parts.append(_table(header, compared, style, left=2))
+        parts.append(table(header, compared, style, left=2))
     notes = [
         f"commonest bad endings of {name}: {readability.listed(scores['commonest_endings'])}"
         for name, scores in results.items()
@@ -65,7 +65,7 @@ def span(metric: str, bounds: Sequence[float], sign: str = "") -> str:
     return " to ".join(number(metric, bound, sign) for bound in bounds)
 
 
-def _table(header: list[str], rows: list[list[str]], style: str, left: int = 1) -> str:
+def table(header: list[str], rows: list[list[str]], style: str, left: int = 1) -> str:
     if style == "markdown":
         header, *rows = (
             [re.sub(r"[\\`*|<>\[\]&$~]|\b_|_\b", r"\\\g<0>", cell) for cell in row] for row in [header, *rows]

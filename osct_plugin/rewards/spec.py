@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from osct_plugin.errors import UserError, require
-from osct_plugin.metrics.functions import UserFunction, is_function
+from osct_plugin.metrics.functions import UserFunction, is_function, shown_name
 
 BUILT_IN = ("cider", "bleu4", "rouge_l")
 SUM = "reward_sum"
@@ -27,11 +27,9 @@ def parse_reward(spec: str | None, import_functions: bool = True) -> tuple[Term,
     if spec is None:
         return CIDER_ALONE
     terms = []
-    for written in spec.split(","):
-        name, weight = _split_weight(written.strip())
-        built_in = name.lower().replace("-", "").replace("rougel", "rouge_l")
-        if built_in in BUILT_IN:
-            terms.append(Term(built_in, weight))
+    for name, weight in map(_name_and_weight, spec.split(",")):
+        if name in BUILT_IN:
+            terms.append(Term(name, weight))
         elif not is_function(name):
             raise UserError(
                 f"--reward has {name!r}, which is none of {', '.join(BUILT_IN)} or FILE.py:FUNCTION."
@@ -45,6 +43,17 @@ def parse_reward(spec: str | None, import_functions: bool = True) -> tuple[Term,
         not import_functions or any(term.weight for term in terms), "--reward needs a weight that is not 0."
     )
     return tuple(terms) or CIDER_ALONE
+
+
+def weights_of(spec: str | None) -> dict[str, float]:
+    """Each term's weight, by its name. It imports nothing."""
+    return {shown_name(name): weight for name, weight in map(_name_and_weight, (spec or "cider").split(","))}
+
+
+def _name_and_weight(term: str) -> tuple[str, float]:
+    name, weight = _split_weight(term.strip())
+    built_in = name.lower().replace("-", "").replace("rougel", "rouge_l")
+    return built_in if built_in in BUILT_IN else name, weight
 
 
 def _split_weight(term: str) -> tuple[str, float]:

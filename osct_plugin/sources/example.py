@@ -39,6 +39,8 @@ class Example:
     """The names that the source gives, and once the photos have been found, their paths."""
     split: str | None = None
     fields: Fields = field(default_factory=Fields)
+    digests: list[str] = field(default_factory=list)
+    """Of each photo's content, once that has been read."""
 
     @property
     def image_names(self) -> list[str]:

@@ -56,8 +56,8 @@ def check_gradients(data: Path, criterion: str, precision: str) -> Result:
 
 
 def check_training(scenes: Path, run: Path) -> Result:
-    options = {"model": "meshed_transformer", "extractor": "patches", "effort": 0.06}
-    results = osct_plugin.train(scenes, out=run, **options)
+
+    results = osct_plugin.train(scenes, out=run, model="meshed_transformer", extractor="patches", effort=0.06)
     before, after = results["xe"]["CIDEr"], results["offpolicy"]["CIDEr"]
     return after > before, f"test CIDEr {before:.1f} before RL, and {after:.1f} after"
 

@@ -1,19 +1,14 @@
 #!/usr/bin/env bash
 # For the language-prior paper's Tables 3 and 5: the COCO server's files for the test split, and a blind study for raters.
 set -euo pipefail
-source "$(dirname "$0")/../lib/second_paper.sh"
+source "$(dirname "$0")/../lib/experiment.sh"
 
-start_model att
-unconstrained sc 1
-ngram_prior 4
-lstm_prior
-
-read -r seed _ <<<"$SEEDS"
-for system in att_sc att_4gram att_lstm; do
-  run osct score --references "$DATA" --hypotheses "$RUN/$system-$seed/generate-test.txt" --metrics CIDEr \
-    --coco-results "$RUN/captions_${system}_results.json"
+experiment att priors server_and_study --variants sc,4gram,lstm
+read -r seed _ <<<"${SEEDS//,/ }"
+for system in sc 4gram lstm; do
+  run osct score --references "$DATA" --hypotheses "$OUT/att/$system-$seed/generate-test.txt" --metrics CIDEr \
+    --coco-results "$OUT/captions_att_${system}_results.json"
 done
-[[ -e $RUN/study.db ]] ||
-  run osct rate new "$RUN/study.db" --references "$DATA" --hypotheses "$RUN"/{att_4gram,att_sc}-"$seed"/generate-test.txt
-summarise server_and_study --over att_sc --stripped \
-  --note "These are our scores, not the server's. To ask raters: osct rate serve $(printf %q "$RUN/study.db")"
+[[ -e $OUT/study.db ]] ||
+  run osct rate new "$OUT/study.db" --references "$DATA" --hypotheses "$OUT"/att/{4gram,sc}-"$seed"/generate-test.txt
+echo "To ask raters: osct rate serve $(printf %q "$OUT/study.db")"

@@ -22,7 +22,12 @@ run() {
   "$@"
 }
 
+# Sets up, and leaves osct no more than GPUS of the machine's GPUs.
 install() {
   "$ROOT/scripts/setup.sh"
   export PATH="$ROOT/.venv/bin:$PATH"
+  if ((${GPUS:-0} > 0)); then
+    CUDA_VISIBLE_DEVICES=$(cut -d, -f "1-$GPUS" <<<"${CUDA_VISIBLE_DEVICES:-$(seq -s, 0 $((GPUS - 1)))}")
+    export CUDA_VISIBLE_DEVICES
+  fi
 }

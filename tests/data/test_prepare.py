@@ -23,7 +23,21 @@ def scenes(tmp_path):
 
 def prepare(source, *flags):
     out = source.parent / "data"
-    main(["prepare", str(source), "--out", str(out), "--extractor", "patches", "--min-count", "1", *flags])
+    main(
+        [
+            "prepare",
+            str(source),
+            "--out",
+            str(out),
+            "--extractor",
+            "patches",
+            "--vocabulary",
+            "words",
+            "--min-count",
+            "1",
+            *flags,
+        ]
+    )
     return DataFolder(out)
 
 

@@ -10,10 +10,14 @@ import osct_plugin
 from helpers import PLUGIN, ROOT, batch, build, generate, osct
 from osct_plugin import CaptionModel, UserError
 from osct_plugin.data.folder import DataFolder
+from osct_plugin.data.options import DataOptions
+from osct_plugin.data.source import Source
 from osct_plugin.inference.decoding import Decoder
 from osct_plugin.inference.tuning import write_start
-from osct_plugin.pipeline.earlier_model import EarlierModel
-from osct_plugin.pipeline.prepare import PrepareOptions, Source, with_extractor_of
+from osct_plugin.run.earlier_model import EarlierModel
+from osct_plugin.run.prepare import with_features
+from osct_plugin.run.scratch import Scratch
+from osct_plugin.run.stages import Machine
 from osct_plugin.text.vocabulary import END
 from programs import command
 
@@ -46,17 +50,28 @@ def test_tuning_learns_new_words_in_the_new_style_with_the_old_extractor(
     options = {"from_": demo_run / "xe/checkpoint_best.pt", "images": demo_run / "scenes", "effort": 0.5}
     results = osct_plugin.train(tmp_path / "captions.json", tmp_path / "run", **options)
     (text,) = CaptionModel(tmp_path / "run/model.pt").caption([demo_run / "scenes/images/00002.png"])
-    assert "DÉR" in text.split() and "the" not in text.split() and list(results) == ["xe", "scst", "model"]
+    assert (
+        "DÉR" in text.split()
+        and "the" not in text.split()
+        and list(results) == ["start", "xe", "scst", "model"]
+    )
     assert "from scratch" not in (tmp_path / "run/report.html").read_text()
 
 
 @pytest.mark.parametrize("old", ["format1/offpolicy.pt", "format2/model.pt"])
 @pytest.mark.parametrize("kind", ["words", "subwords"])
 def test_known_words_keep_their_weights(old, kind, german, demo_run, tmp_path):
-    earlier = EarlierModel.open(FIXTURES / old)
-    options = with_extractor_of(earlier, PrepareOptions(images=demo_run / "scenes"))
+    earlier = EarlierModel.open(FIXTURES / old, "")
+    options, model = (
+        DataOptions(images=demo_run / "scenes", vocabulary=kind, min_count=1),
+        Scratch(earlier=earlier),
+    )
     source = Source(german, options)
-    source.write(tmp_path / "data", source.learn_vocabulary(kind, 1, earlier.vocabulary), options)
+    source.write(
+        tmp_path / "data",
+        model.vocabulary(source, options),
+        with_features(options, model, source, Machine(1)),
+    )
     write_start(earlier.path, DataFolder(tmp_path / "data"), tmp_path / "start.pt")
     before, after = Decoder(earlier.path), Decoder(tmp_path / "start.pt")
     rows = [one.model.decoder.output.weight[one.vocabulary.encode("a circle")[1]] for one in (before, after)]

@@ -12,8 +12,8 @@ from osct_plugin.metrics.consensus import agreement
 from osct_plugin.metrics.names import BLEU
 from osct_plugin.metrics.overlap import ReferenceSet
 from osct_plugin.metrics.scores import Scorer
+from osct_plugin.rating.tally import tally
 from osct_plugin.sources.example import Example, References
-from osct_plugin.web.tally import tally
 
 METRICS = [*BLEU, "ROUGE-L", "CIDEr"]
 WORDS = ["cat", "dog", "red", "sits"]

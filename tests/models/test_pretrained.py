@@ -19,8 +19,8 @@ from osct_plugin.data.folder import DataFolder
 from osct_plugin.inference.tuning import write_start
 from osct_plugin.models.packing import Packing
 from osct_plugin.models.pretrained import FIRST_ID
-from osct_plugin.pipeline import recipes
 from osct_plugin.rl.log_probs import FrozenHeadLogits, log_probabilities
+from osct_plugin.run import recipes
 from osct_plugin.vision import captioners
 from programs import command
 from tiny_captioners import name_video_processor, save_captioner

@@ -15,8 +15,8 @@ from hydra.experimental import compose, initialize_config_dir
 from helpers import ROOT
 from osct_plugin.cli.main import build_parser
 from osct_plugin.files import write_text
-from osct_plugin.pipeline.plan import DataSize, Machine, Wishes, make_plan
-from osct_plugin.pipeline.run_folder import Record, RunFolder
+from osct_plugin.run.plan import DataSize, Machine, Wishes, make_plan
+from osct_plugin.run.run_folder import Record, RunFolder
 
 # It leaves the files that the scripts read. An off-policy stage takes 30 seconds, and any other 20.
 RECORDER = """#!/bin/bash

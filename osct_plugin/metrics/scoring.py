@@ -1,0 +1,90 @@
+"""`osct score`: read the references and each system's texts, score them, and write the files asked for."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from osct_plugin.compat.collector import collector_paused
+from osct_plugin.data.references import locate_photos, read_corpus, read_references
+from osct_plugin.errors import require
+from osct_plugin.files import check_outputs, write_csv, write_text
+from osct_plugin.metrics.functions import is_function
+from osct_plugin.metrics.options import ScoreOptions
+from osct_plugin.metrics.scores import Scored, Scorer
+from osct_plugin.options import paths_of
+from osct_plugin.sources.example import References
+from osct_plugin.sources.hypotheses import HypothesisFile, coco_results, short_names
+from osct_plugin.text.language_model import LanguageModel
+
+Systems = Mapping[str, Mapping[str, str]]
+"""Each system's texts, by image id."""
+
+
+@dataclass(frozen=True)
+class Scoring:
+    references: References
+    systems: Systems
+    results: dict[str, dict[str, Any]]
+
+    def as_json(self) -> dict[str, Any]:
+        """One system's scores stand alone. Several are keyed by name."""
+        return self.results if len(self.results) > 1 else next(iter(self.results.values()))
+
+
+def score_files(options: ScoreOptions) -> Scoring:
+    with tempfile.TemporaryDirectory() as scratch:
+        return _score(options, Path(scratch))
+
+
+def _score(options: ScoreOptions, scratch: Path) -> Scoring:
+    paths = paths_of(options.hypotheses)
+    require(
+        len(paths) == 1 or not options.coco_results,
+        "--coco-results is for one system. Give one --hypotheses.",
+    )
+    language_model = LanguageModel(Path(options.perplexity_lm)) if options.perplexity_lm else None
+    columns, source = options.columns, Path(options.references)
+    files = [HypothesisFile(path, options.hypothesis_column, columns, source) for path in paths]
+    references = read_references(source, options.split, files, columns, options.language)
+    if any(map(is_function, options.metrics)):
+        locate_photos(references, source, None, scratch)
+    corpus = read_corpus(Path(options.cider_corpus)) if options.cider_corpus else None
+    names = short_names(paths)
+    systems = {name: file.texts(references) for name, file in zip(names, files, strict=True)}
+    scorer = Scorer(references, options.metrics, language_model, corpus)
+    check_outputs(*(Path(out) for out in (options.out, options.per_image, options.coco_results) if out))
+    require(
+        any(example.references for example in references.images.values()) or bool(options.coco_results),
+        f"These images have no references in {options.references}, so they cannot be scored. "
+        "Choose another --split, or write a server's file with --coco-results.",
+    )
+    with collector_paused():
+        scored = scorer.score_all(systems, options.resamples, options.seed)
+
+    scoring = Scoring(references, systems, {name: system.scores for name, system in scored.items()})
+    if options.out:
+        write_text(Path(options.out), json.dumps(scoring.as_json(), indent=2) + "\n")
+    if options.per_image:
+        _write_per_image(Path(options.per_image), systems, scored)
+    if options.coco_results:
+        write_text(
+            Path(options.coco_results), json.dumps(coco_results(systems[names[0]], references.images)) + "\n"
+        )
+    return scoring
+
+
+def _write_per_image(path: Path, systems: Systems, scored: dict[str, Scored]) -> None:
+    metrics = [*dict.fromkeys(metric for system in scored.values() for metric in system.statistics)]
+    rows = []
+    for name, system in scored.items():
+        found = {
+            metric: statistics.by_image.round(4).tolist() for metric, statistics in system.statistics.items()
+        }
+        for row, key in enumerate(system.ids):
+            rows.append(
+                [name, key, systems[name][key], *(found[m][row] if m in found else "" for m in metrics)]
+            )
+    write_csv(path, ["system", "image", "caption", *metrics], rows)

@@ -1,1 +1,0 @@
-"""The whole jobs behind the commands: preparing data, planning and running a training, and scoring."""

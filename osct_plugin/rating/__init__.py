@@ -1,0 +1,1 @@
+"""The blind rating study: its file, its page and its tally."""

@@ -1,0 +1,96 @@
+"""The rating page. It serves nothing but what is in its study, and never the systems' names."""
+
+import logging
+import unicodedata
+
+from flask import Flask, Response, abort, redirect, request, url_for
+from werkzeug.wrappers import Response as AnyResponse
+
+from osct_plugin.errors import UserError
+from osct_plugin.pages import TEMPLATES
+from osct_plugin.rating.study import CHOICES, Study, StudyReplacedError
+
+logger = logging.getLogger(__name__)
+
+LONGEST_NAME, LARGEST_REQUEST = 60, 4096
+LOOPBACK = ("127.0.0.1", "localhost")
+
+
+def create_app(study: Study, host: str) -> Flask:
+    app = Flask(__name__, static_folder=None)
+    # On loopback, refusing other names keeps out a web site whose own name has been pointed at this machine.
+    app.config.update(
+        MAX_CONTENT_LENGTH=LARGEST_REQUEST, TRUSTED_HOSTS=LOOPBACK if host in LOOPBACK else None
+    )
+
+    def known(item: int | None) -> int:
+        return item if item is not None and 0 <= item < len(study) else abort(404, "There is no such photo.")
+
+    @app.get("/")
+    def page() -> str:
+        template, rater = TEMPLATES.get_template("rate.html"), _rater(request.args.get("rater", ""))
+        if not rater:
+            return template.render(rater=None, total=len(study), longest_name=LONGEST_NAME)
+        order, choices = study.order(rater), study.choices(rater)
+        place = next((place for place, item in enumerate(order) if item not in choices), len(order))
+        if "item" in request.args:
+            place = order.index(known(request.args.get("item", type=int)))
+        return template.render(
+            rater=rater,
+            token=study.token,
+            total=len(study),
+            done=len(choices),
+            pair=study.pair(rater, order[place]) if place < len(order) else None,
+            previous=place and url_for("page", rater=rater, item=order[place - 1]),
+        )
+
+    @app.post("/vote")
+    def vote() -> AnyResponse:
+        if request.origin and request.origin.partition("://")[2] != request.host:
+            abort(403, "Votes come from the rating page alone.")
+        if request.form["study"] != study.token:
+            abort(409, "This page is from another study, so the vote was not saved. Go back and reload it.")
+        rater, choice = _rater(request.form["rater"]), request.form["choice"]
+        if not rater or choice not in CHOICES:
+            abort(400, "A vote needs a rater, and one of the choices first, second and same.")
+        study.vote(rater, known(request.form.get("item", type=int)), choice)
+        return redirect(url_for("page", rater=rater), 303)
+
+    @app.get("/image/<int:item>")
+    def image(item: int) -> Response:
+        return Response(study.photo(known(item)), mimetype="image/jpeg")
+
+    @app.get("/keys.js")
+    def keys() -> Response:
+        return Response(TEMPLATES.get_template("keys.js").render(), mimetype="text/javascript")
+
+    @app.errorhandler(StudyReplacedError)
+    def replaced(error: StudyReplacedError) -> Response:
+        logger.error("%s", error)
+        message = "This study has been replaced, so nothing was saved. Tell whoever runs it."
+        return Response(message, 409, mimetype="text/plain")
+
+    @app.errorhandler(UserError)
+    def unsaved(error: UserError) -> Response:
+        logger.error("%s", error)
+        return Response(
+            "This was not saved. Tell whoever runs the study, then try again.", 503, mimetype="text/plain"
+        )
+
+    @app.after_request
+    def guard(response: Response) -> Response:
+        # Another study may be served at this address later, with other photos under the same numbers.
+        response.headers.update(
+            {"Cache-Control": "no-store", "X-Frame-Options": "DENY", "X-Content-Type-Options": "nosniff"}
+        )
+        return response
+
+    return app
+
+
+def _rater(typed: str) -> str:
+    """The same rater, however the name's case and spaces are typed."""
+    name = " ".join(unicodedata.normalize("NFC", typed).lower().split())
+    if len(name) > LONGEST_NAME or any(unicodedata.category(character) == "Cc" for character in name):
+        abort(400, f"A name is at most {LONGEST_NAME} printable characters.")
+    return name

@@ -1,0 +1,68 @@
+"""The one place that decides which kind of model a command is about."""
+
+from pathlib import Path
+from typing import Any
+
+from osct_plugin.data.options import DataOptions
+from osct_plugin.errors import require
+from osct_plugin.run import pretrained, recipes
+from osct_plugin.run.earlier_model import EarlierModel
+from osct_plugin.run.kind import Kind
+from osct_plugin.run.pretrained import Pretrained
+from osct_plugin.run.scratch import TARGETS, Scratch, split_size
+from osct_plugin.vision.captioners import is_captioner
+
+
+def choose_kind(
+    options: DataOptions,
+    features: dict[str, Any] | None = None,
+    model: str | None = None,
+    earlier: EarlierModel | None = None,
+    photos: int | None = None,
+) -> Kind:
+    """Take what the user has named, or else what the features were made for, or else what suits the data.
+
+    Args:
+        features: their extractor's identity, if they exist already.
+        photos: how many there are to train on, if their number may decide.
+    """
+    if earlier:
+        model = _model_of(earlier, model)
+    if model and "/" not in model and not Path(model, "config.json").exists():
+        return Scratch(model, earlier)
+    if features is not None:
+        made_by = features["name"] if features.get("captioner") and not options.vocabulary else None
+        require(
+            not model or _is_same(model, made_by),
+            f"--model {model} needs its own features. Name the captions and photos as SOURCE.",
+        )
+        return Pretrained(made_by, earlier) if made_by else Scratch()
+    if model:
+        return Pretrained(model, earlier)
+    if options.extractor and not options.vocabulary and is_captioner(options.extractor, options.image_size):
+        return Pretrained(options.extractor)
+    of_scratch = ("extractor", "vocabulary", "image_size", "grid", "pooling", "regions")
+    recipe = recipes.load("pretrained")
+    if photos and photos < recipe["below_photos"] and not any(getattr(options, name) for name in of_scratch):
+        return Pretrained(recipe["model"], is_chosen=True)
+    return Scratch()
+
+
+def _model_of(earlier: EarlierModel, asked: str | None) -> str:
+    if earlier.arch == pretrained.ARCH:
+        model = earlier.extractor["name"]
+        agrees = _is_same(asked or model, model)
+    else:
+        family, size = split_size(earlier.arch)
+        require(
+            family in TARGETS,
+            f"--from {earlier.path} is a {family}, which cannot be tuned. Name a captioner.",
+        )
+        model = f"{family}_{size or 'full'}"
+        agrees = asked in (None, family, model)
+    require(agrees, f"--from {earlier.path} is a {model}, and cannot become a {asked}. Leave out --model.")
+    return model
+
+
+def _is_same(name: str, other: str | None) -> bool:
+    return other is not None and Path(name).resolve() == Path(other).resolve()

@@ -1,0 +1,73 @@
+"""A checkpoint that new data is prepared for, or that `osct train --from` continues."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from osct_plugin.compat import import_fairseq_quietly
+from osct_plugin.errors import require
+from osct_plugin.options import AnyPath, flag_of
+from osct_plugin.run.stages import Flags
+from osct_plugin.text.segmenters import Segmenter
+from osct_plugin.text.subwords import SubwordVocabulary
+from osct_plugin.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class EarlierModel:
+    path: Path
+    vocabulary: Vocabulary
+    extractor: dict[str, Any]
+    settings: dict[str, Any]
+    """Its architecture as "_name", and its sizes."""
+    reward: str | None
+    trained_on: frozenset[str]
+    """The marks of its training examples. Checkpoints have them from format 3."""
+
+    @classmethod
+    def open(cls, given: AnyPath, wanted: str) -> "EarlierModel":
+        """`wanted` says what the option takes."""
+        path = Path(given)
+        require(path.is_file(), f"{wanted}, and there is no file {path}.")
+        import_fairseq_quietly()
+        from osct_plugin.tasks.checkpoints import open_alone, vocabulary_of
+
+        checkpoint = open_alone(path)
+        state = checkpoint["task_state"]
+        config, trained_on = checkpoint["cfg"], frozenset(state.get("trained_on") or ())
+        reward = config["task"].get("reward")
+        return cls(path, vocabulary_of(state), state["extractor"], config["model"], reward, trained_on)
+
+    @property
+    def arch(self) -> str:
+        return self.settings["_name"]
+
+    @property
+    def size_flags(self) -> Flags:
+        sizes = {name: value for name, value in self.settings.items() if name not in ("_name", "dropout")}
+        return {flag_of(name): str(value) for name, value in sizes.items()}
+
+    def vocabulary_for(self, segmenter: Segmenter, language: str | None) -> Vocabulary:
+        """Its very tokens. Subwords can spell any language, so the new text chooses the segmenter."""
+        old = self.vocabulary
+        if old.subwords:
+            keeps_language = old.segmenter.language and not language and segmenter.is_english
+            return SubwordVocabulary(old.subwords, old.segmenter if keeps_language else segmenter)
+        require(
+            not language or segmenter.name == old.segmenter.name,
+            f"{self.path} has words that were split for another --language. Use `osct train --from`.",
+        )
+        return old
+
+    def extractor_options(self) -> dict[str, Any]:
+        """The options of `osct prepare` that give its features."""
+        require(
+            not self.extractor.get("imported"),
+            f"{self.path} was trained on imported features, which osct cannot extract. "
+            f"Give the new images' with --features PATH --extractor {self.extractor['name']}.",
+        )
+        options = {name: self.extractor.get(name) for name in ("image_size", "grid", "pooling", "regions")}
+        return options | {
+            "extractor": self.extractor["name"],
+            "extractor_precision": self.extractor.get("precision"),
+        }

@@ -1,0 +1,260 @@
+"""What one call of `osct train` asks for: its inputs, its kind of model and its plan."""
+
+import json
+import re
+import shlex
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from osct_plugin.data.folder import DataFolder
+from osct_plugin.errors import UserError, require
+from osct_plugin.files import digest_of
+from osct_plugin.metrics.functions import UserFunction, is_function
+from osct_plugin.options import given_flags
+from osct_plugin.progress import say, wrapped
+from osct_plugin.rewards.spec import parse_reward
+from osct_plugin.run import folder
+from osct_plugin.run.checks import check_stages
+from osct_plugin.run.choice import choose_kind
+from osct_plugin.run.commands import stage_command
+from osct_plugin.run.earlier_model import EarlierModel
+from osct_plugin.run.findings import too_few_photos
+from osct_plugin.run.kind import Kind, Task
+from osct_plugin.run.options import BUILT_IN_RECIPES, TrainOptions
+from osct_plugin.run.plan import make_plan
+from osct_plugin.run.prepare import with_features
+from osct_plugin.run.recipe import read_recipe
+from osct_plugin.run.record import BY_CONTENT, RECORD, Digests, Record, read_record
+from osct_plugin.run.scratch import TARGETS
+from osct_plugin.run.stages import Machine, Plan, Stage
+from osct_plugin.run.training_data import TrainingData
+from osct_plugin.text.vocabulary import Vocabulary
+
+_FREE_TO_CHANGE = (
+    "--source",
+    "--out",
+    "--dry-run",
+    "--json",
+    "--metrics",
+    "--variants",
+    "--seeds",
+    "--batch-size",
+)
+
+
+class Job:
+    """One call, on a new RUN or a begun one. Making it reads the inputs and writes nothing."""
+
+    def __init__(self, options: TrainOptions) -> None:
+        self.options, self.machine, source = options, Machine.here(), Path(options.source)
+        self.run = options.run
+        folder.check_usable(self.run)
+        require(
+            not re.search(r"\\|\$\{", options.prompt or ""),
+            "fairseq cannot pass a --prompt with \\ or ${ in it. Reword it.",
+        )
+        parse_reward(options.reward)
+        for spec in filter(is_function, options.metrics):
+            UserFunction(spec)
+        self._recipe = None
+        if options.recipe not in BUILT_IN_RECIPES:
+            self._recipe = read_recipe(
+                Path(options.recipe), options.profile, options.variants, options.seeds, options.seed
+            )
+        elif options.variants or options.seeds or options.profile:
+            raise UserError("--variants, --seeds and --profile are for --recipe FILE.yaml.")
+        self.earlier = EarlierModel.open(options.from_, "--from is a checkpoint") if options.from_ else None
+        trained_on = self.earlier.trained_on if self.earlier else frozenset()
+        self._data = TrainingData(source, options, self.run / "data", trained_on)
+
+    def command(self, stage: Stage, minutes: float | None = None) -> list[str]:
+        return stage_command(
+            stage, self._data.folder, self.run, self.machine, minutes, self.options.batch_size
+        )
+
+    def dry_run(self) -> dict[str, Any]:
+        plan = self.settle().plan
+        stages = [
+            {
+                "name": stage.name,
+                "arch": stage.arch,
+                "updates": stage.updates,
+                "epochs": round(stage.epochs, 2),
+                "command": shlex.join(self.command(stage)),
+            }
+            for stage in plan.stages
+            if stage.role != "start"
+        ]
+        return {"model": plan.model, "minutes": round(plan.minutes, 2), "stages": stages}
+
+    def settle(self) -> Record:
+        """The RUN's record, with the plan for this call. A RUN that was begun on other inputs is refused."""
+        record = read_record(self.run)
+        if not record:
+            folder.check_free(self.run, [Path(self.options.source), Path(self.options.recipe)])
+        settings = {
+            name: name in BY_CONTENT or value
+            for name, value in given_flags(self.options, TrainOptions).items()
+            if name not in _FREE_TO_CHANGE and (name != "--recipe" or not self._recipe)
+        }
+        source = self._data.source_digests() | (
+            {"model of --from": digest_of(self.earlier.path)} if self.earlier else {}
+        )
+        data = self._data.ready.digests() if self._data.ready else {}
+        recipe = json.loads(json.dumps(asdict(self._recipe))) if self._recipe else None
+        if record and record.entries:
+            _check_settings(self.run, record.settings, settings)
+            if "format 1" in record.source:
+                self._data.check_destination(record.source["format 1"])
+            else:
+                _check_content(self.run, str(self.options.source), record.source, source)
+                _check_content(self.run, str(self._data.folder), record.data, data or record.data)
+            say(f"Resuming {self.run}. Its stages keep the plan that they began with.")
+            # The order of a recipe's variants counts.
+            if json.dumps(recipe) != json.dumps(record.recipe):
+                record = replace(record, plan=self._plan(record), recipe=recipe, model=None)
+            record = replace(record, source=source, data=data)
+        else:
+            self._data.check_destination(None)
+            record = Record(settings, self._plan(None), recipe, source, data)
+        _announce(record.plan, self.options.minutes)
+        return record
+
+    def put_data_in_place(self, record: Record) -> DataFolder:
+        if not self._data.source:
+            self._data.link()
+        elif not self._data.ready:
+            settled = with_features(
+                self.options, self._kind, self._data.source, record.plan.machine or self.machine
+            )
+            try:
+                self._data.source.write(self._data.folder, self._vocabulary, settled)
+            except UserError:
+                if not record.entries:
+                    (self.run / RECORD).unlink()
+                raise
+        data = DataFolder(self._data.folder)
+        record.data = record.data or data.digests()
+        return data
+
+    @cached_property
+    def _kind(self) -> Kind:
+        recipe, options = self._recipe, self.options
+        model = str(options.model) if options.model else None
+        if recipe and not self.earlier and (recipe.model or recipe.size):
+            model = model or recipe.model or TARGETS[0]
+            model = f"{model}_{recipe.size}" if recipe.size and model in TARGETS else model
+        photos = sum(example.split == "train" for example in self._data.examples)
+        return choose_kind(
+            options, self._data.features, model, self.earlier, photos * (options.recipe != "paper")
+        )
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        if self._data.source and not self._data.ready:
+            return self._kind.vocabulary(self._data.source, self.options)
+        return DataFolder(self._data.folder).vocabulary
+
+    def _plan(self, begun: Record | None) -> Plan:
+        """Another recipe for a begun RUN is planned for the first machine, and keeps the stages it can."""
+        options, kind, data = self.options, self._kind, self._data
+        machine = (begun and begun.plan.machine) or self.machine
+        features = ""
+        if data.source and not data.features:
+            extractor = with_features(options, kind, data.source, machine).extractor
+            photos = sum(len(example.image_names) for example in data.examples)
+            features = kind.cost_of_features(photos, machine) or f" Features: {extractor}."
+        size, vocabulary = data.size(self._vocabulary), self._vocabulary
+        task = Task(size, machine, options.effort, options.prompt, options.recipe == "paper")
+        plan = make_plan(kind, task, options.minutes, options.reward, options.seed, self._recipe)
+
+        stages = []
+        for stage in plan.stages:
+            kept = begun.entries[stage.name].stage if begun and stage.name in begun.entries else stage
+            stages.append(kept if (kept.arch, kept.asked) == (stage.arch, stage.asked) else stage)
+        if self._recipe:
+            trained = [stage for stage in stages if stage.role != "start"]
+            check_stages(trained, self.command, vocabulary, data.training_texts, size.max_length)
+            for stage in trained:
+                files_of(stage)
+
+        reasons = [
+            f"Data: {size.photos:,} training photos, with {size.references:,} references of "
+            f"{size.mean_length:.0f} tokens on average. Machine: {machine}.",
+            *plan.reasons,
+            f"Vocabulary: {len(vocabulary.ids):,} {'sub' * bool(vocabulary.subwords)}words.{features}",
+        ]
+        if self.earlier and self.earlier.reward and not options.reward:
+            reasons.append(
+                f"The reward is CIDEr, unless --reward repeats the earlier model's: {self.earlier.reward}."
+            )
+        if not kind.start() and (warning := too_few_photos(size.photos, plan.model)):
+            reasons.append(f"Warning: {warning.problem}")
+        return replace(plan, stages=stages, reasons=reasons)
+
+
+def files_of(stage: Stage) -> Digests:
+    """The user's own files that a stage's flags name."""
+    found = {
+        term.function.spec: term.function.digest
+        for term in parse_reward(stage.flags.get("--reward"))
+        if term.function
+    }
+    for flag, value in stage.flags.items():
+        if value and flag.endswith(("-path", "-lm")):
+            require(
+                Path(value).exists(),
+                f"{stage.name} has {flag} {value}, which is no file and no helper of the recipe.",
+            )
+            found[value] = digest_of(Path(value, "train.jsonl") if Path(value).is_dir() else Path(value))
+    return found
+
+
+def _check_settings(run: Path, begun: dict[str, Any], now: dict[str, Any]) -> None:
+    changed = [name for name in begun | now if begun.get(name) != now.get(name)]
+    as_begun = [
+        f"{name} {begun[name]}".removesuffix(" True") if name in begun else f"no {name}" for name in changed
+    ]
+    require(
+        not changed,
+        f"{run} was begun with {' and '.join(as_begun)}. "
+        "Give the same options to resume it, or another --out.",
+    )
+
+
+def _check_content(run: Path, what: str, begun: Digests, now: Digests) -> None:
+    # The source may be named by its captions in one call, and as RUN/data in the next.
+    changed = [name for name in begun if now.get(name, begun[name]) != begun[name]]
+    require(
+        not changed,
+        f"{run} was begun on other data: the {' and the '.join(changed)} changed since, in {what}. "
+        "Give another --out.",
+    )
+
+
+def _announce(plan: Plan, budget: float | None) -> None:
+    for reason in plan.reasons:
+        say(wrapped(reason, "  "))
+    rows = [
+        (
+            stage.name,
+            stage.arch,
+            f"{stage.updates:,}",
+            f"{stage.epochs:.1f}",
+            stage.batch_size,
+            f"{stage.rate:g}",
+        )
+        for stage in plan.stages
+        if stage.role != "start"
+    ]
+    header = ["stage", "model", "updates", "epochs", "batch", "rate"]
+    say(tabulate(rows, header, "plain", disable_numparse=True, colalign=["left"] * 2 + ["right"] * 4))
+    if budget:
+        length = f"Each stage times its updates, and fits their number to the {plan.minutes:.3g} minutes."
+    else:
+        length = f"Training takes very roughly {max(1, round(plan.minutes)):,} min; --minutes sets a budget."
+    say(wrapped(f"{length} A long stage ends early if its validation score stalls.") + "\n")

@@ -1,0 +1,79 @@
+"""A kind of model: all that preparing its data and planning its stages must know of it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from osct_plugin.data.options import DataOptions
+from osct_plugin.data.source import Source
+from osct_plugin.run import recipes
+from osct_plugin.run.earlier_model import EarlierModel
+from osct_plugin.run.stages import DataSize, Flags, Machine, Stage
+from osct_plugin.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a plan is for."""
+
+    data: DataSize
+    machine: Machine
+    effort: float = 1.0
+    prompt: str | None = None
+    follows_paper: bool = False
+
+    @property
+    def bans_repeats(self) -> bool:
+        """RL teaches a model to stutter, which references that seldom do so cannot excuse."""
+        return not self.follows_paper and self.data.repeating < recipes.load("default")["seldom_repeating"]
+
+    def repetition_flags(self, role: str) -> Flags:
+        """RL's samples keep the warm start's rule only where the texts are long."""
+        is_long = self.data.texts == "paragraphs"
+        if role != "rl":
+            return {"--repetition": "ban" if is_long or self.bans_repeats else "none"}
+        return {"--repetition-in": "evaluation"} if self.bans_repeats and not is_long else {}
+
+
+@dataclass(frozen=True)
+class Kind(ABC):
+    model: str
+    earlier: EarlierModel | None = None
+    """The model of --from."""
+
+    @abstractmethod
+    def features(self, options: DataOptions, photos: int, machine: Machine) -> dict[str, Any]:
+        """Values for the extractor's options, where the user gave none."""
+
+    @abstractmethod
+    def vocabulary(self, source: Source, options: DataOptions) -> Vocabulary: ...
+
+    @abstractmethod
+    def describe(self, task: Task) -> str:
+        """Which model it is, and why."""
+
+    @abstractmethod
+    def stage(self, name: str, role: str, task: Task) -> Stage:
+        """The usual stage of a role, before any effort or budget. RL's is without its criterion."""
+
+    @abstractmethod
+    def seconds_to_decode(self, task: Task) -> float:
+        """Roughly, for one held-out example."""
+
+    def title(self, warm_start: Stage) -> str:
+        return warm_start.arch
+
+    def start(self) -> Stage | None:
+        """The model that the user has before any training, which is the one to beat."""
+        return Stage("start", "start", self.earlier.arch) if self.earlier else None
+
+    def why_on_policy(self, task: Task) -> str | None:
+        """The reason to do without a behaviour policy, if there is one."""
+        return None
+
+    def regularised(self, stage: Stage, task: Task) -> Stage:
+        """With the flags that depend on its final length."""
+        return stage
+
+    def cost_of_features(self, photos: int, machine: Machine) -> str:
+        return ""

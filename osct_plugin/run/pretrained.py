@@ -1,0 +1,130 @@
+"""A pretrained captioner, which brings its own extractor and vocabulary, and learns an adapter."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from osct_plugin.data.options import DataOptions
+from osct_plugin.data.source import Source
+from osct_plugin.errors import require
+from osct_plugin.run import recipes
+from osct_plugin.run.kind import Kind, Task
+from osct_plugin.run.scratch import Scratch
+from osct_plugin.run.stages import FEWEST_UPDATES, OPTIMISER, Machine, Stage
+from osct_plugin.text.subwords import SubwordVocabulary
+from osct_plugin.text.vocabulary import Vocabulary
+from osct_plugin.vision import captioners
+
+ARCH = "pretrained"
+
+
+@dataclass(frozen=True)
+class Pretrained(Kind):
+    is_chosen: bool = False
+    """Whether the plan chose it, for want of photos."""
+
+    def __post_init__(self) -> None:
+        captioners.load_config(self.model)
+
+    def features(self, options: DataOptions, photos: int, machine: Machine) -> dict[str, Any]:
+        require(
+            options.extractor in (None, self.model) and not (options.vocabulary or options.image_size),
+            f"{self.model} brings its own extractor and vocabulary. "
+            "Leave out --extractor, --image-size and --vocabulary.",
+        )
+        return {"extractor": self.model, "extractor_precision": "auto"}
+
+    def vocabulary(self, source: Source, options: DataOptions) -> Vocabulary:
+        return SubwordVocabulary(captioners.answer_tokenizer(self.model), source.segmenter)
+
+    def describe(self, task: Task) -> str:
+        require(
+            not task.follows_paper,
+            "--recipe paper is for a model from scratch. Give --model meshed_transformer.",
+        )
+        why = f", since {task.data.photos:,} photos are too few to learn from scratch" * self.is_chosen
+        adapter = f"the adapter of {self.earlier.path}" if self.earlier else "an adapter"
+        return f"the pretrained {self.model}, with {adapter}{why}"
+
+    def title(self, warm_start: Stage) -> str:
+        return self.model
+
+    def start(self) -> Stage | None:
+        return super().start() or Stage("pretrained", "start", ARCH)
+
+    def why_on_policy(self, task: Task) -> str | None:
+        return "a GRU is a poor captioner beside a pretrained one"
+
+    def stage(self, name: str, role: str, task: Task) -> Stage:
+        if role == "behaviour":
+            # Only this GRU can do without rows for the tokens that the references never use.
+            return replace(Scratch("gru_captioner_small").stage(name, role, task), arch="gru_captioner_small")
+        recipe, data, machine = recipes.load("pretrained"), task.data, task.machine
+        usual = recipe[role]
+        least, most = recipe["gpu_batch_size"] if machine.gpus else [recipe["batch_size"]] * 2
+        wanted = min(max(data.photos * recipe["batch_size"] // recipe["photos"], least), most)
+        batch_size = machine.ranks * math.ceil(wanted / machine.ranks)
+        updates_an_epoch = math.ceil(data.photos / batch_size)
+        epochs = usual["epochs"] * min(2, (recipe["photos"] / data.photos) ** recipe["epochs_fall_by"])
+        updates = max(FEWEST_UPDATES, round(epochs * updates_an_epoch))
+        seconds = batch_size * usual["seconds_a_photo"] * self._cost(task)
+
+        flags = (
+            OPTIMISER
+            | {"--batch-size-valid": "25"}
+            | ({} if role == "rl" else {"--criterion": "image_cross_entropy"})
+        )
+        # An adapter that is tuned further has its own prompt among the earlier model's flags.
+        if prompt := task.prompt or (None if self.earlier else recipe["prompts"][data.texts]):
+            flags["--prompt"] = prompt
+        return Stage(
+            name,
+            role,
+            ARCH,
+            updates,
+            updates_an_epoch,
+            batch_size,
+            rate=float(usual["rate"]),
+            minutes=updates * (recipes.load("default")["least_seconds_an_update"] + seconds) / 60,
+            flags=flags,
+            mebibytes=self._mebibytes(task),
+        )
+
+    def regularised(self, stage: Stage, task: Task) -> Stage:
+        """Its validation split is small, so the best of many scores would only be the luckiest.
+
+        A budget may stretch a stage far, and then it needs enough scores to stall.
+        """
+        return (
+            stage
+            if stage.most_updates
+            else stage.plus({"--validations": str(min(2, max(1, stage.updates // 15)))})
+        )
+
+    def seconds_to_decode(self, task: Task) -> float:
+        return recipes.load("pretrained")["seconds_to_decode"] * self._cost(task)
+
+    def cost_of_features(self, photos: int, machine: Machine) -> str:
+        megabytes = captioners.download_megabytes(self.model)
+        download = f" The model is a download of {megabytes:,} MB." if megabytes else ""
+        minutes = photos * recipes.load("pretrained")["seconds_to_extract"] / _cores(machine) / 60
+        return f"{download} Reading the photos takes very roughly {math.ceil(minutes)} min, once."
+
+    def _cost(self, task: Task) -> float:
+        """Of an example, beside one of the recipe's on one core."""
+        recipe = recipes.load("pretrained")
+        tokens = (recipe["prefix_as_tokens"] + task.data.mean_length) / (
+            recipe["prefix_as_tokens"] + recipe["tokens"]
+        )
+        return tokens * captioners.language_weights(self.model) / recipe["weights"] / _cores(task.machine)
+
+    def _mebibytes(self, task: Task) -> list[float]:
+        recipe, settings = recipes.load("pretrained"), captioners.load_config(self.model).text_config
+        weights = captioners.language_weights(self.model) * (2 if task.machine.gpus else 4) / 2**20
+        a_token = recipe["bytes_a_hidden_value"] * settings.num_hidden_layers * settings.hidden_size / 2**20
+        least = recipes.load("default")["least_mebibytes"]
+        return [least + weights, a_token * (recipe["prefix_as_tokens"] + task.data.max_length)]
+
+
+def _cores(machine: Machine) -> float:
+    return machine.gpus * recipes.load("default")["cores_in_a_gpu"] or machine.cores

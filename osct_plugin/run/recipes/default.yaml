@@ -1,0 +1,63 @@
+# What `osct train` plans from. These settings suit a small model and `photos` training photos on a CPU.
+# run/scratch.py scales them to other data and machines.
+
+# Texts whose length limit is above this many tokens count as paragraphs, unless their mean is below the second.
+longest_caption: 50
+shortest_mean_paragraph: 25
+
+# Cross-entropy counts its batches and epochs in references, and RL in photos.
+captions:
+  photos: 6000
+  references: 30000
+  warm_start: {epochs: 3, batch_size: 64, rate: 3e-3, flags: [--weight-decay, "0.1"]}
+  behaviour: {epochs: 3, batch_size: 64, rate: 4e-3}
+  # Without the noise, RL learns its training photos by heart within a few epochs.
+  rl: {epochs: 16, batch_size: 20, rate: 3e-4, feature_noise: 0.7}
+paragraphs:
+  photos: 6000
+  references: 6000
+  warm_start: {epochs: 5, batch_size: 16, rate: 3e-3, flags: [--weight-decay, "0.1"]}
+  behaviour: {epochs: 3, batch_size: 16, rate: 4e-3}
+  rl: {epochs: 1.5, batch_size: 10, rate: 2e-4}
+# RL teaches a model to stutter. If under this share of references repeat a trigram, decoding bans that for captions too.
+seldom_repeating: 0.02
+# Less data gets more epochs, up to this.
+most_epochs: 32
+# Shorter stages go without: cross-entropy's dropout, and RL's noise.
+dropout_from_epochs: 2
+noise_from_epochs: 4
+
+# `rate` multiplies the rates above. `cost` is an update's time, beside the small model's.
+sizes:
+  tiny: {suffix: _tiny, rate: 1.0, cost: 0.4}
+  small: {suffix: _small, rate: 1.0, cost: 1.0}
+  full: {suffix: "", rate: 0.16, cost: 8.0}
+# With a GPU and this many references, the target has the papers' full size.
+references_for_full_size: 100000
+# GPUs afford this many times the epochs.
+epochs_on_gpus: 3
+
+# Multiplies the warm start's rate under --from, so that the model keeps what it knows.
+rate_when_tuning: 0.5
+
+# [training references from which it holds, the fewest times that a token must occur]. A rare word is lost to a word
+# vocabulary, so little data cannot spare it. Subwords only spell it in pieces.
+rarest_token:
+  words: [[0, 1], [2000, 2], [10000, 3], [25000, 5]]
+  subwords: [[0, 2], [2000, 4], [10000, 6], [25000, 10]]
+# Options of `osct prepare`. The light ones are for where the others would take a CPU hours.
+features: {extractor: google/siglip2-base-patch16-224, pooling: summary}
+light_features: {extractor: facebook/dinov2-small, image_size: 168}
+light_from_photos_a_core: 10000
+
+# Only for the first estimate of the time: a small model's speed on one core, in tokens of a batch a second.
+# The GPU's figure is a guess.
+tokens_a_second: {warm_start: 5000, behaviour: 7000, rl: 450}
+cores_in_a_gpu: 60
+least_seconds_an_update: 0.02
+seconds_to_start: 12
+
+# Only for fitting a batch into memory: what a stage always takes, and what a small model keeps for each token of
+# an example's length limit. RL learns from six texts an example.
+least_mebibytes: 1500
+mebibytes_a_token: {warm_start: 0.04, behaviour: 0.04, rl: 0.24}

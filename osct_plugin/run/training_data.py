@@ -1,0 +1,182 @@
+"""The SOURCE of `osct train`: its size for the plan, and how it becomes RUN/data."""
+
+import json
+import os
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+from random import Random
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from osct_plugin.data.digests import digests_of
+from osct_plugin.data.features import FeatureFile
+from osct_plugin.data.folder import FEATURES, DataFolder, is_data_folder
+from osct_plugin.data.options import DataOptions
+from osct_plugin.data.source import Source
+from osct_plugin.data.writing import summarise
+from osct_plugin.errors import UserError, require
+from osct_plugin.metrics.readability import repeated_trigrams
+from osct_plugin.options import flag_of, given_flags
+from osct_plugin.run.record import Digests
+from osct_plugin.run.stages import DataSize
+from osct_plugin.sources.example import Example
+from osct_plugin.text.vocabulary import Vocabulary
+
+
+class TrainingData:
+    """Captions with their photos, a DATA folder, or both once RUN/data has been made from the first."""
+
+    def __init__(
+        self, path: Path, options: DataOptions, destination: Path, trained_on: frozenset[str]
+    ) -> None:
+        """`trained_on` marks the examples that the model of --from has learned from."""
+        require(path.exists(), f"There is no {path}. Name a caption file, a dataset or a DATA folder.")
+        self._path, self._options, self._destination = path, options, destination
+        self.source = None if is_data_folder(path) else Source(path, options, trained_on)
+        self.folder = destination if self.source else path
+        """The DATA folder that the stages read."""
+        self.ready = DataFolder(self.folder) if is_data_folder(self.folder) else None
+        given = [name for name in given_flags(options, DataOptions) if name != "--seed"]
+        require(
+            bool(self.source) or not given,
+            f"{path} is a DATA folder already, so leave out {', '.join(given)}. "
+            f"Or name the captions as SOURCE, and reuse the features with --features {path}.",
+        )
+        for split in ("valid", "test"):
+            if not any(example.split == split for example in self.examples):
+                raise UserError(f"{path} has no image left for the {split} split. Add images to it.")
+        if self.ready and (seen := self.ready.held_out_among(trained_on)):
+            raise UserError(
+                f"The model of --from has trained on {len(seen):,} of the held-out images of "
+                f"{self.folder}, such as {seen[0]}. "
+                f"Name the captions as SOURCE, with a new --out and --features {self.folder}."
+            )
+
+    @cached_property
+    def examples(self) -> list[Example]:
+        return self.ready.all_examples() if self.ready else self.source.images if self.source else []
+
+    @property
+    def training_texts(self) -> list[str]:
+        return [text for one in self.examples if one.split == "train" for text in one.references]
+
+    @property
+    def features(self) -> dict[str, Any] | None:
+        """The identity of their extractor, if they exist already. A captioner's need its vocabulary too."""
+        if self.ready:
+            return self.ready.manifest.extractor | {"captioner": self.ready.vocabulary.is_pretrained}
+        return self.source.imported.identity if self.source and self.source.imported else None
+
+    def size(self, vocabulary: Vocabulary) -> DataSize:
+        max_length = self.ready.manifest.max_length if self.ready else self._options.max_length
+        text = summarise(self.examples, vocabulary, max_length)
+        counts, texts = text.counts["train"], self.training_texts
+        drawn = Random(1).sample(texts, min(len(texts), 5000))
+        return DataSize(
+            counts["images"],
+            counts["references"],
+            mean_length=min(counts["tokens"] / counts["references"], text.max_length),
+            max_length=text.max_length,
+            repeating=fmean(repeated_trigrams([vocabulary.encode(one)])[0] > 0 for one in drawn),
+            held_out=len(self.examples) - counts["images"],
+        )
+
+    def check_destination(self, digest_in_format_1: str | None) -> None:
+        """No record vouches for what RUN/data holds, so compare it with the source."""
+        if not self.source:
+            is_own = not is_data_folder(self._destination) or self._destination.samefile(self._path)
+            changes = [] if digest_in_format_1 in (None, self._digest_in_format_1()) else ["captions"]
+            changes = changes if is_own or digest_in_format_1 else ["files"]
+        else:
+            changes = self._changes_from(self.source, self.ready) if self.ready else []
+        require(
+            not changes,
+            f"{self._destination} was not prepared from {self._path} as it is now. What differs: "
+            f"{', '.join(changes)}. Name it as SOURCE to train on it, or give another --out.",
+        )
+
+    def link(self) -> None:
+        """RUN/data leads to the DATA folder that was named as the source."""
+        if self._destination.resolve() != self.folder.resolve():
+            if self._destination.is_symlink():
+                self._destination.unlink()
+            require(
+                not self._destination.exists(),
+                f"{self._destination} is another folder than {self._path}. "
+                "Name it as SOURCE, or give another --out.",
+            )
+            link = os.path.relpath(self.folder.resolve(), self._destination.parent.resolve())
+            self._destination.symlink_to(link, target_is_directory=True)
+
+    def _changes_from(self, source: Source, ready: DataFolder) -> list[str]:
+        stored = {one.id: one for one in self.examples}
+        if self._options.skip_missing and not source.imported:
+            source.keep_readable_photos()
+        if stored.keys() != {one.id for one in source.images}:
+            return [f"its {len(stored):,} images, against the source's {len(source.images):,}"]
+        pairs = [(one, stored[one.id]) for one in source.images]
+        manifest, options = ready.manifest, self._options
+        made_with = {
+            name: manifest.extractor.get(name) for name in ("image_size", "grid", "pooling", "regions")
+        }
+        made_with |= {"extractor": manifest.extractor["name"], "max_length": manifest.max_length}
+        made_with |= (
+            {"vocabulary": manifest.vocabulary} if options.vocabulary in ("words", "subwords") else {}
+        )
+        differs = {
+            "captions": any(not _holds(kept.references, one.references) for one, kept in pairs),
+            "columns": manifest.format > 1 and any(one.fields != kept.fields for one, kept in pairs),
+            "splits": any(source.given_splits[one.id] == "test" != kept.split for one, kept in pairs),
+            "photos": not source.imported and _has_other_photos(pairs, ready),
+        }
+        for name, value in made_with.items():
+            given = getattr(options, name)
+            differs[flag_of(name)] = (
+                given is not None and Path(str(given)).resolve() != Path(str(value)).resolve()
+            )
+        return [name for name, holds in differs.items() if holds]
+
+    def _digest_in_format_1(self) -> str:
+        content = [(one.id, one.split, one.references) for one in self.examples]
+        return sha256(json.dumps([*content, repr(DataFolder(self._path).manifest)]).encode()).hexdigest()
+
+    def source_digests(self) -> Digests:
+        return self.source.digests() if self.source else {}
+
+
+def _holds(kept: list[str], given: list[str]) -> bool:
+    """Whether they are the same texts, or --join-captions has made one of them all."""
+    is_joined = len(kept) == 1 and len(given) > 1 and len(kept[0]) <= sum(len(text) + 3 for text in given)
+    return kept == given or (is_joined and all(text in kept[0] for text in given))
+
+
+def _has_other_photos(pairs: list[tuple[Example, Example]], ready: DataFolder) -> bool:
+    if ready.manifest.format > 2:
+        return (
+            digests_of([one for one, _ in pairs])["photos"]
+            != digests_of([kept for _, kept in pairs])["photos"]
+        )
+    # An older folder has no digests, so the photos that were last written are read again.
+    from osct_plugin.inference.inputs import FeatureReader
+
+    if ready.manifest.extractor.get("imported"):
+        return False
+    on_disk = [one for one, _ in pairs if all(Path(path).is_file() for path in one.images)]
+    latest = sorted(on_disk, key=lambda one: Path(one.images[0]).stat().st_mtime)[-4:]
+    identity = {"extractor": ready.manifest.extractor, "feature_width": ready.manifest.feature_width}
+    with ready.reading(FEATURES) as path:
+        stored = FeatureFile(path)
+    for one, found in zip(
+        latest, FeatureReader(ready.path, identity, None).read([one.images for one in latest]), strict=True
+    ):
+        kept = stored[one.id].astype(float)
+        if (
+            isinstance(found, UserError)
+            or found.shape != kept.shape
+            or np.linalg.norm(found - kept) > 0.05 * np.linalg.norm(kept)
+        ):
+            return True
+    return False

@@ -1,0 +1,301 @@
+"""The rating server as a real process on loopback. Every vote here is a script's."""
+
+import csv
+import http.client
+import itertools
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import urlencode
+
+import pytest
+
+from helpers import HOSTILE, osct
+from osct_plugin.errors import UserError
+from osct_plugin.files import write_csv
+from osct_plugin.rating.server import create_app
+from osct_plugin.rating.study import Study
+
+
+@pytest.fixture
+def study(demo_run, tmp_path):
+    """One system always says "good" and the other "poor", each in its own style."""
+    for name, text in (("alpha", "a good one ."), ("omega", "A Poor One")):
+        (tmp_path / name).write_text("".join(f"H-{row}\t-1\t{text}\n" for row in range(20)))
+
+    def study(name="study.db", count=12, seed=1):
+        flags = ["--references", demo_run / "data", "--hypotheses", tmp_path / "alpha", tmp_path / "omega"]
+        osct("rate", "new", tmp_path / name, *flags, "--count", count, "--seed", seed)
+        return tmp_path / name
+
+    return study
+
+
+@contextmanager
+def served(path):
+    arguments = [Path(sys.executable).with_name("osct"), "rate", "serve", path, "--port", "0"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url, port = re.search(r"(http://127\.0\.0\.1:(\d+))/", process.stdout.readline()).groups()
+            yield SimpleNamespace(url=url, port=int(port), process=process)
+        finally:
+            process.kill()
+
+
+def ask(server, path, form=None, **headers):
+    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
+        headers["Content-Type"] = "application/x-www-form-urlencoded"
+        connection.request("POST" if form else "GET", path, form and urlencode(form), headers)
+        response = connection.getresponse()
+        return response.status, response.read(), response.getheaders()
+
+
+def ready(page):
+    page.locator("button[value=same]:enabled").wait_for()
+
+
+def test_a_rater_votes_by_key_goes_back_and_resumes(study, page, capsys):
+    path = study()
+
+    def press(key):
+        if key.isdigit():
+            ready(page)
+        with page.expect_navigation():
+            page.keyboard.press(key)
+
+    with served(path) as server:
+        page.goto(server.url)
+        # A browser gives focus some time after the page has loaded, and keys before then are lost.
+        page.locator("input:focus").wait_for()
+        page.keyboard.type("Test Script")
+        press("Enter")
+        press("3")
+        press("Backspace")
+        assert "About the same" in page.locator(".chosen").inner_text()
+        places = []
+        for turn in range(12):
+            if turn == 5:
+                page.goto(f"{server.url}/?rater=test++script")
+                assert page.locator("#progress").inner_text() == "5 of 12 rated"
+            assert page.evaluate("document.images[0].naturalWidth") == 96
+            texts = page.locator(".text").all_inner_texts()
+            assert sorted(texts) == ["A good one.", "A poor one."]
+            places.append(texts.index("A good one."))
+            press("3" if turn == 11 else str(1 + (places[-1] if turn else 1 - places[-1])))
+        assert "every photo" in page.locator("h1").inner_text() and {*places} == {0, 1}
+        assert all(url.startswith(server.url) for url in page.requested) and not page.complaints
+    osct("rate", "results", path, "--csv", path.with_suffix(".csv"))
+    rows = [line.split()[:3] for line in capsys.readouterr().out.splitlines()]
+    assert all(row in rows for row in (["win", "10", "83.3"], ["tie", "1", "8.3"], ["loss", "1", "8.3"]))
+    votes = [*csv.DictReader(path.with_suffix(".csv").open(encoding="utf-8-sig"))]
+    assert sorted(vote["better"] for vote in votes) == ["a"] * 10 + ["b", "tie"]
+    assert [vote["shown_first"] for vote in votes].count("b") == sum(places)
+
+
+def test_hostile_text_stays_text_on_a_narrow_page_and_in_the_csv(hostile, page, tmp_path):
+    write_csv(tmp_path / "a.csv", ["image", "caption"], [(key, HOSTILE) for key in hostile.ids])
+    osct(
+        "rate",
+        "new",
+        tmp_path / "s.db",
+        "--references",
+        hostile.captions,
+        "--hypotheses",
+        *[tmp_path / "a.csv"] * 2,
+    )
+    name = '=1+1"><img src=x onerror=alert(1)>'
+    page.set_viewport_size({"width": 360, "height": 740})
+    with served(tmp_path / "s.db") as server:
+        page.goto(f"{server.url}/?{urlencode({'rater': name})}")
+        assert (
+            "<script>" in page.locator(".text").first.inner_text()
+            and name in page.locator("header").inner_text()
+        )
+        assert page.locator("script:not([src]), [onerror]").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        with page.expect_navigation():
+            page.locator("button[value=second]").click()
+    osct("rate", "results", tmp_path / "s.db", "--csv", tmp_path / "votes.csv")
+    (vote,) = csv.DictReader((tmp_path / "votes.csv").open(encoding="utf-8-sig"))
+    assert vote["rater"] == f"'{name}" and not page.complaints
+
+
+def test_nothing_but_the_studys_photos_is_served_and_nothing_tells_the_systems_apart(study):
+    path = study()
+    vote = {"study": Study(path).token, "rater": "test script", "item": 0, "choice": "first"}
+    with served(path) as server:
+        answers = [ask(server, f"/?rater=test&item={item}") for item in range(12)]
+        assert not re.search("alpha|omega", str(answers))
+        # With the texts, the item and its place taken out, every page is the same.
+        assert len({re.sub(rb"good|poor|\d+|<footer>.*", b"", body) for _, body, _ in answers}) == 1
+        assert ask(server, "/image/11")[1][:2] == b"\xff\xd8"
+        for other in (
+            "/image/12",
+            "/image/-1",
+            "/image/../study.db",
+            "/study.db",
+            "/static/rate.html",
+            "/?rater=a&item=x",
+        ):
+            assert ask(server, other)[0] == 404
+        for change, status in (
+            ({"item": 12}, 404),
+            ({"study": Study(study("other.db", seed=2)).token}, 409),
+            ({"choice": "a"}, 400),
+            ({"rater": " "}, 400),
+            ({"rater": "x" * 5000}, 413),
+        ):
+            assert ask(server, "/vote", vote | change)[0] == status
+        assert ask(server, "/vote", vote, Origin="http://elsewhere.invalid")[0] == 403
+        assert ask(server, "/", Host="elsewhere.invalid")[0] == 400
+    assert Study(path).votes() == []
+
+
+def test_ten_raters_at_once_and_a_kill_lose_no_acknowledged_vote(study):
+    path, acknowledged = study(count=20), {}
+    choices, token = ["first", "same", "second"], Study(path).token
+
+    def rate(server, rater, enough):
+        with suppress(OSError, http.client.HTTPException):
+            for item in range(20):
+                if (rater, item) not in acknowledged:
+                    choice = choices[(item + len(acknowledged)) % 3]
+                    assert (
+                        ask(
+                            server, "/vote", {"study": token, "rater": rater, "item": item, "choice": choice}
+                        )[0]
+                        == 303
+                    )
+                    acknowledged[rater, item] = choice
+                    if len(acknowledged) >= enough:
+                        server.process.kill()
+
+    raters = [f"test script {number}" for number in range(10)]
+    for enough in (60, 130, 999):
+        with served(path) as server, ThreadPoolExecutor(10) as pool:
+            [*pool.map(rate, itertools.repeat(server), raters, itertools.repeat(enough))]
+        stored = {
+            (rater, item): choice for rater in raters for item, choice in Study(path).choices(rater).items()
+        }
+        assert acknowledged.items() <= stored.items() and (len(acknowledged) == 200) == (enough == 999)
+
+
+def test_the_sample_is_seeded_and_a_study_is_never_overwritten(study, tmp_path):
+    photos = [
+        [Study(path).photo(item) for item in range(5)]
+        for path in (study("a", 5), study("b", 5), study("c", 5, 2))
+    ]
+    assert photos[0] == photos[1] != photos[2]
+    with pytest.raises(UserError, match="may hold votes"):
+        study("a")
+    with pytest.raises(UserError, match="not a database"):
+        Study(tmp_path / "alpha")
+
+
+@pytest.mark.parametrize(
+    "twice",
+    [lambda page: page.keyboard.press("3"), lambda page: page.mouse.click(*page.spot)],
+    ids=["key", "click"],
+)
+def test_a_double_press_is_one_vote(study, page, twice):
+    path = study()
+    # The page's clock stands still, so that the second press is as quick on any machine.
+    page.clock.install(time=1000)
+    page.clock.pause_at(2000)
+    with served(path) as server:
+        page.goto(f"{server.url}/?rater=test")
+        page.clock.run_for(1)
+        ready(page)
+        box = page.locator("button[value=same]").bounding_box()
+        page.spot = box["x"] + 20, box["y"] + 10
+        with page.expect_navigation():
+            twice(page)
+        page.clock.run_for(300)
+        twice(page)
+        page.clock.run_for(1000)
+        ready(page)
+        assert page.locator("#progress").inner_text() == "1 of 12 rated" and len(Study(path).votes()) == 1
+
+
+def test_the_browsers_back_changes_the_last_photos_vote(study, page):
+    path = study()
+    with served(path) as server:
+        page.goto(f"{server.url}/?rater=test")
+        seen = []
+        for choice in ("same", "same", None, "first"):
+            seen.append(page.locator("img").get_attribute("src"))
+            with page.expect_navigation():
+                page.locator(f"button[value={choice}]").click() if choice else page.go_back()
+    assert seen[3] == seen[1] and [*Study(path).choices("test").values()].count("first") == 1
+    assert len(Study(path).votes()) == 2
+
+
+def test_a_photo_that_fails_to_load_gets_no_vote(study, page):
+    path = study()
+    with served(path) as server:
+        page.route("**/image/*", lambda route: route.abort())
+        page.goto(f"{server.url}/?rater=test")
+        page.locator("#failed").wait_for()
+        page.keyboard.press("1")
+        assert page.locator(".choices button:enabled").count() == 0 and not Study(path).votes()
+
+
+@pytest.mark.parametrize("change", ["deleted", "remade", "remade alike", "overwritten"])
+def test_a_study_that_changes_while_it_is_served_takes_no_vote(study, change):
+    path, other = study(), study("other.db", seed=2)
+    vote = {"study": Study(path).token, "rater": "test script", "item": 0, "choice": "first"}
+    client = create_app(Study(path), "127.0.0.1").test_client()
+    if change == "overwritten":
+        path.write_bytes(other.read_bytes())
+    else:
+        path.unlink()
+    if change.startswith("remade"):
+        study(seed=1 if change == "remade alike" else 2)
+    assert [client.post("/vote", data=vote).status_code, client.get("/image/0").status_code] == [409, 409]
+    assert change == "deleted" or not Study(path).votes()
+
+
+WRITTEN = ["costs £5 and €3.50", "–5°C", 'NATO says "Do not enter".', "قارب صغير، وشراع أبيض. " * 25]
+
+
+def test_texts_stay_as_written_and_a_phone_keeps_the_photo_in_view(hostile, page, tmp_path, caplog):
+    write_csv(tmp_path / "a.csv", ["image", "caption"], zip(hostile.ids, WRITTEN, strict=True))
+    write_csv(
+        tmp_path / "b.csv",
+        ["image", "caption"],
+        [(key, "it is n't big , is it . " * 20) for key in hostile.ids],
+    )
+    osct(
+        "rate",
+        "new",
+        tmp_path / "s.db",
+        "--references",
+        hostile.captions,
+        "--hypotheses",
+        tmp_path / "a.csv",
+        tmp_path / "b.csv",
+    )
+    assert "differ in style" in caplog.text
+    pairs = [Study(tmp_path / "s.db").pair("test", item).texts for item in range(4)]
+    assert {text for pair in pairs for text in pair} == {
+        *map(str.strip, WRITTEN),
+        "I" + ("it isn't big, is it. " * 20)[1:-1],
+    }
+
+    arabic = next(item for item, pair in enumerate(pairs) if WRITTEN[3].strip() in pair)
+    page.set_viewport_size({"width": 360, "height": 640})
+    with served(tmp_path / "s.db") as server:
+        page.goto(f"{server.url}/?rater=test&item={arabic}")
+        directions = page.evaluate(
+            "[...document.querySelectorAll('.text')].map(text => getComputedStyle(text).direction)"
+        )
+        assert sorted(directions) == ["ltr", "rtl"]
+        for button in page.locator(".choices button").all():
+            button.click(trial=True)
+            photo = page.locator("img").bounding_box()
+            assert 0 <= photo["y"] < photo["y"] + photo["height"] < 320
+        assert page.evaluate("scrollY") > 300
