@@ -13,7 +13,7 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import osct_plugin.register  # noqa: F401
-from helpers import HOSTILE, PLUGIN, osct, train, trained, write_animals
+from helpers import HOSTILE, PLUGIN, TINY, edit_records, osct, osct_train, train, trained, write_animals
 from osct_plugin.cli.main import main
 from osct_plugin.compat.patches import hide_broken_torchaudio
 from osct_plugin.files import write_csv
@@ -96,6 +96,21 @@ def demo_run(tmp_path_factory):
         flags = ["--path", stage / "checkpoint_best.pt", "--beam", 2, "--batch-size", 7, "--num-workers", 0]
         command("fairseq-generate", run / "data", *PLUGIN, *flags, "--results-path", stage)
     return run
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    """A whole RUN of `osct train`, which holds its own scenes. Copy it before changing anything."""
+    run = tmp_path_factory.mktemp("finished") / "run"
+    osct("demo-data", run / "scenes", "--scenes", 100)
+    edit_records(run / "scenes", lambda records: [one | {"shelf": "top"} for one in records])
+    osct_train(run / "scenes", run, **TINY)
+    return run
+
+
+@pytest.fixture
+def copied(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copied")
 
 
 @pytest.fixture(scope="session")

@@ -2,9 +2,11 @@
 
 import json
 import pickle
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,6 +15,8 @@ from fairseq.dataclass.configs import GenerationConfig
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from omegaconf import OmegaConf, open_dict
 
+import osct_plugin
+from osct_plugin import UserError
 from osct_plugin.cli.main import main
 from osct_plugin.data.writing import TextSummary, write_folder
 from osct_plugin.models.packing import Packing
@@ -205,3 +209,35 @@ def assert_one_message(result, *phrases):
     assert "Traceback" not in result.stderr + result.stdout
     (message,) = [line for line in result.stderr.splitlines() if line.startswith("osct: error: ")]
     assert all(phrase in message for phrase in phrases), message
+
+
+TINY = {"extractor": "patches", "model": "meshed_transformer_tiny", "effort": 0.1, "metrics": ["CIDEr"]}
+
+
+@contextmanager
+def forked_stages(before=lambda name: None):
+    """`osct train`'s stages run in forks, which spares each its imports. Yields the names of those trained."""
+    names = []
+
+    def run_stage(title, arguments, folder):
+        before(folder.name)
+        names.append(folder.name)
+        result = command(*arguments, cwd=Path.cwd(), check=False)
+        if result.returncode:
+            raise UserError(result.stderr[-1000:])
+        return 1.0
+
+    with mock.patch("osct_plugin.run.runner.run_stage", run_stage):
+        yield names
+
+
+def osct_train(source, run, **options):
+    """The results, and the stages that had to be trained for them."""
+    with forked_stages() as names:
+        return osct_plugin.train(source, run, **options), names
+
+
+def edit_records(scenes, change):
+    path = scenes / "metadata.jsonl"
+    records = change([json.loads(line) for line in path.read_text().splitlines()])
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))

@@ -8,7 +8,8 @@ import h5py
 
 from osct_plugin.data.features import FeatureFile
 from osct_plugin.data.folder import FEATURES, DataFolder, is_data_folder
-from osct_plugin.errors import require
+from osct_plugin.errors import require, some_of
+from osct_plugin.sources.example import Example
 from osct_plugin.sources.features.entry import Entry
 from osct_plugin.sources.regions import Regions
 
@@ -35,3 +36,16 @@ def prepared_among(paths: Sequence[Path]) -> Path | None:
     origin = next(filter(is_data_folder, paths), None)
     require(not origin or len(paths) == 1, f"{origin} is a DATA folder, so give it to --features alone.")
     return origin
+
+
+def check_same_photos(examples: Sequence[Example], keys: Sequence[str], origin: DataFolder) -> None:
+    """`keys` are the examples' ids in `origin`."""
+    stored = {one.id: one.digests for one in origin.all_examples()}
+    pairs = [(one, stored.get(key)) for one, key in zip(examples, keys, strict=True)]
+    changed = [
+        one.id for one, digests in pairs if one.digests and digests and not {*one.digests} <= {*digests}
+    ]
+    require(
+        not changed,
+        f"The features in {origin.path} are of other photos for {some_of(changed)}. Leave out --features.",
+    )

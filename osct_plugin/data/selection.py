@@ -3,30 +3,28 @@
 import logging
 import os
 import random
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from osct_plugin.data.groups import (
-    group_keys,
-    warn_of_parted_groups,
-    warn_of_shared_photos,
-    warn_of_shared_texts,
-)
+from osct_plugin.data import splits
+from osct_plugin.data.digests import marks_of, with_digests
 from osct_plugin.errors import UserError, require, some_of
-from osct_plugin.notices import Notices
+from osct_plugin.notices import Notices, warn_counted
 from osct_plugin.progress import tracked
-from osct_plugin.sources.captions.parquet import is_inside_parquet
+from osct_plugin.sources.captions.parquet import is_inside_parquet, unpack_photos
 from osct_plugin.sources.captions.record import checked
 from osct_plugin.sources.example import RESTVAL, SPLIT_NAMES, Example
 from osct_plugin.sources.image_names import coco_number, files_below, find_images, is_photo
 from osct_plugin.text.ptb import has_words
+from osct_plugin.vision.copies import Look, look_of
+from osct_plugin.vision.photos import glance_at
 
 logger = logging.getLogger(__name__)
 
-MOST_HELD_OUT = 5000
 Found = TypeVar("Found")
 
 
@@ -35,7 +33,7 @@ class Selection:
         """Karpathy's restval images count as training, or without `restval` are left out."""
         self.images = images
         self.notices = notices or Notices()
-        self._too_small: set[str] = set()
+        self._looks: dict[str, Look | UserError | None] = {}
         if not restval:
             self._keep([image.split != RESTVAL for image in images], "of restval")
         self.images = [replace(i, split="train") if i.split == RESTVAL else i for i in self.images]
@@ -56,38 +54,59 @@ class Selection:
         self._keep(kept, "without captions")
         require(bool(captioned), "No caption has a word in it. Check the file, and --text-column.")
 
-    def settle_splits(self, seed: int, group_column: str | None = None) -> None:
-        """Keep the splits that the source gives, and draw those that it lacks. A group is never parted."""
+    def keep_given_splits(self) -> None:
+        """An image in no split is for training, unless the source has a training split of its own."""
         given = {image.split for image in self.images} - {None}
         if "train" in given:
             self._keep([image.split is not None for image in self.images], "in no split")
         elif len(given) == 1 and all(image.split for image in self.images):
             logger.info("The source is a single %s split, so it is split afresh.", given.pop())
             self.images = [replace(image, split=None) for image in self.images]
-        images = [replace(image, split=image.split or "train") for image in self.images]
+        self.images = [replace(image, split=image.split or "train") for image in self.images]
 
-        # Test images come out of a given validation split, as is usual for COCO.
-        groups = group_keys(images, group_column)
-        share = min(MOST_HELD_OUT, max(1, len({*groups}) // 10))
-        drawn: dict[str, str] = {}
-        donor = "valid" if "valid" in given else "train"
-        donated = {group for group, image in zip(groups, images, strict=True) if image.split == donor}
-        for split in ("test", "valid"):
-            if split not in given:
-                pool = sorted(donated - drawn.keys())
-                count = min(MOST_HELD_OUT, len(pool) // 2) if donor == "valid" else min(share, len(pool))
-                drawn |= dict.fromkeys(random.Random(seed).sample(pool, count), split)
-                unit = f"groups of {group_column}" if group_column else "images"
-                logger.info(f"No {split} split is given: drew {count} {donor} {unit} for it (seed {seed}).")
-        self.images = [
-            replace(image, split=drawn.get(group, image.split)) if image.split == donor else image
-            for group, image in zip(groups, images, strict=True)
-        ]
-        if group_column:
-            warn_of_parted_groups(self.images, groups, group_column, self.notices)
-        warn_of_shared_texts(self.images, self.notices)
-        self._refuse_shared(str)
-        self._check_splits()
+    def hold_nothing_out_of(self, trained_on: frozenset[str]) -> None:
+        """What a model has learned from would flatter it, so it is trained on again."""
+        seen = {one.id for one in self.images if one.split != "train" and trained_on & marks_of(one)}
+        warn_counted(
+            "The earlier model has trained on COUNT held-out image(s), which go to training", sorted(seen)
+        )
+        self.images = [replace(one, split="train") if one.id in seen else one for one in self.images]
+
+    @property
+    def missing_splits(self) -> list[str]:
+        return [split for split in ("valid", "test") if all(image.split != split for image in self.images)]
+
+    def draw_splits(self, seed: int, column: str | None, trained_on: frozenset[str]) -> None:
+        missing = self.missing_splits
+        links = splits.copied_photos(self.images, self._looks) + splits.same_group(self.images, column)
+        self.images = splits.with_drawn_splits(self.images, links, column, trained_on, seed)
+        for split in missing:
+            count = sum(image.split == split for image in self.images)
+            logger.info(f"No {split} split is given: drew {count:,} images for it (seed {seed}).")
+
+    def check_splits(self, column: str | None) -> None:
+        counts = Counter(image.split for image in self.images)
+        require(
+            counts["train"] > 0,
+            f"None of the {len(self.images)} images is left to train on. Add training images.",
+        )
+        for split in ("valid", "test"):
+            if counts[split] < 2:
+                logger.warning("The %s split has under 2 images, too few for CIDEr. Add images to it.", split)
+        owners: dict[str, Example] = {}
+        for image in self.images:
+            for name in image.image_names:
+                first = owners.setdefault(os.path.realpath(name), image)
+                require(
+                    first.split == image.split,
+                    f"{name} is {first.id} in {first.split} and {image.id} in {image.split}. "
+                    "Give each photo one id, so that it is in one split.",
+                )
+        photos, groups = (
+            splits.copied_photos(self.images, self._looks),
+            splits.same_group(self.images, column),
+        )
+        splits.warn_of_leaks(self.images, photos, groups, column, self.notices)
 
     def keep_found(self, found: Sequence[Found | None], what: str, flag: str, skip: bool) -> list[Found]:
         """Leave out the images for which nothing was found, if `skip`. Otherwise they are an error."""
@@ -99,7 +118,6 @@ class Selection:
                 f"Check {flag}, or leave them out with --skip-missing."
             )
         self._keep([one is not None for one in found], f"with no {what}")
-        self._check_splits()
         return [one for one in found if one is not None]
 
     def find_photos(self, root: Path, skip: bool) -> None:
@@ -131,12 +149,29 @@ class Selection:
         unnamed = [path.name for path in photos if coco_number(path.name) not in left_out]
         self.notices.skip("photo(s) that no caption names", unnamed)
 
-    def keep_readable_photos(self, skip: bool) -> list[list[Path]]:
-        """Decode every photo, so that a broken one shows before the long work."""
-        paths = [*dict.fromkeys(path for example in self.images for path in example.images)]
+    def look_at_photos(self, scratch: Path) -> dict[str, UserError]:
+        """Decode each photo once, to know its copies. Gives those that are broken."""
+        self.images = with_digests(self.images)
+        unseen = [one for one in self.images if not self._looks.keys() >= {*one.digests}]
+        paths = {
+            digest: path
+            for one in unpack_photos(unseen, scratch)
+            for digest, path in zip(one.digests, one.images, strict=True)
+        }
         with ThreadPoolExecutor() as pool:
-            faults = tracked(pool.map(_fault_of, paths), "Checking photos", len(paths))
-            broken = {path: fault for fault, path in zip(faults, paths, strict=True) if fault}
+            found = tracked(pool.map(_look_at, paths.values()), "Checking photos", len(paths))
+            self._looks |= {digest: look for look, digest in zip(found, paths, strict=True)}
+        looks = (
+            (path, self._looks[digest])
+            for one in self.images
+            for digest, path in zip(one.digests, one.images, strict=True)
+        )
+        return {path: look for path, look in looks if isinstance(look, UserError)}
+
+    def keep_readable_photos(self, folder: Path, skip: bool) -> None:
+        """A broken photo shows before the long work. Those inside Parquet files are written into `folder`."""
+        self.images = unpack_photos(self.images, folder)
+        broken = self.look_at_photos(folder)
         if broken and not skip:
             first, *others = broken
             more = f" Also unreadable: {some_of(others)}." if others else ""
@@ -144,10 +179,6 @@ class Selection:
         self._keep(
             [not broken.keys() & example.images for example in self.images], "with an unreadable photo"
         )
-        self._check_splits()
-        self._refuse_shared(os.path.realpath)
-        warn_of_shared_photos(self.images, self.notices)
-        return [[*map(Path, example.images)] for example in self.images]
 
     def note_photos(self, root: Path | None) -> None:
         """Imported features need no photos, but the report and the rating page show those that are known."""
@@ -169,27 +200,6 @@ class Selection:
             for example in self.images
         ]
 
-    def _check_splits(self) -> None:
-        if not any(image.split == "train" for image in self.images):
-            raise UserError(
-                f"None of the {len(self.images)} images is left to train on. Add training images."
-            )
-        for split in {"valid", "test"} - self._too_small:
-            if sum(image.split == split for image in self.images) < 2:
-                self._too_small.add(split)
-                logger.warning("The %s split has under 2 images, too few for CIDEr. Add images to it.", split)
-
-    def _refuse_shared(self, identify: Callable[[str], str]) -> None:
-        owners: dict[str, Example] = {}
-        photos = ((identify(name), example) for example in self.images for name in example.image_names)
-        for photo, image in photos:
-            first = owners.setdefault(photo, image)
-            if first.split != image.split:
-                raise UserError(
-                    f"{photo} is {first.id} in {first.split} and {image.id} in {image.split}. "
-                    "Give each photo one id, so that it is in one split."
-                )
-
     def _keep(self, kept: list[bool], why_not: str) -> None:
         pairs = [*zip(self.images, kept, strict=True)]
         self.notices.skip(f"image(s) {why_not}", [image.id for image, keep in pairs if not keep])
@@ -208,11 +218,8 @@ def joined(image: Example, seed: int) -> Example:
     return replace(image, references=[checked(" ".join(sentences), f"{image.id}, with --join-captions")])
 
 
-def _fault_of(path: str) -> str | None:
-    from osct_plugin.vision.photos import check_photo
-
+def _look_at(path: str) -> Look | UserError | None:
     try:
-        check_photo(Path(path))
+        return look_of(glance_at(Path(path)))
     except UserError as error:
-        return str(error)
-    return None
+        return error

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from osct_plugin.data import selection, staging
@@ -14,7 +15,6 @@ from osct_plugin.files import digest_of, digest_of_json
 from osct_plugin.notices import Notices
 from osct_plugin.options import flag_of, paths_of
 from osct_plugin.sources.captions.discovery import read_captions
-from osct_plugin.sources.captions.parquet import unpack_photos
 from osct_plugin.sources.example import Example
 from osct_plugin.text.segmenters import Segmenter, choose_segmenter
 from osct_plugin.text.vocabulary import Vocabulary
@@ -35,7 +35,7 @@ class Prepared:
 
 
 class Source:
-    """A caption file or dataset, read and split, with its photos or features found but not yet opened."""
+    """A caption file or dataset, read and split, with its photos or features found."""
 
     def __init__(self, path: Path, options: DataOptions, trained_on: frozenset[str] = frozenset()) -> None:
         """`trained_on` marks the examples that a model has learned from, which are never held out."""
@@ -50,13 +50,20 @@ class Source:
         self.given_splits = {example.id: example.split for example in examples}
         self._selection = selection.Selection(examples, not options.no_restval, notices)
         self._selection.keep_those_with_words()
-        self._selection.settle_splits(options.seed, options.group_column)
+        self._selection.keep_given_splits()
         self.imported = self._find_features(paths_of(options.features)) if options.features else None
         if not self.imported:
             self._selection.find_photos(self._root, options.skip_missing)
             self._selection.count_unnamed_photos(
                 self._root, [name for one in examples for name in one.image_names]
             )
+        if trained_on:
+            self._selection.images = with_digests(self._selection.images)
+            self._selection.hold_nothing_out_of(trained_on)
+        if self._selection.missing_splits:
+            with TemporaryDirectory() as scratch:
+                self._selection.look_at_photos(Path(scratch))
+            self._selection.draw_splits(options.seed, options.group_column, trained_on)
 
     @property
     def images(self) -> list[Example]:
@@ -79,25 +86,26 @@ class Source:
         files = self.imported.files if self.imported else ()
         return found | {"features": digest_of_json([digest_of(file) for file in files])}
 
-    def keep_readable_photos(self) -> list[list[Path]]:
-        return self._selection.keep_readable_photos(self._options.skip_missing)
+    def keep_readable_photos(self, out: Path) -> None:
+        if not self.imported:
+            self._selection.keep_readable_photos(out / PHOTOS, self._options.skip_missing)
 
     def write(self, out: Path, vocabulary: Vocabulary, options: DataOptions) -> Prepared:
         """Do the long work. `options` may settle the extractor that was left open."""
         from osct_plugin.data.writing import summarise, write_folder
 
         staging.check_destination(out)
-        self._selection.images = unpack_photos(self._selection.images, out / PHOTOS)
-        photos = [] if self.imported else self.keep_readable_photos()
+        self.keep_readable_photos(out)
         self._selection.images = with_digests(self._selection.images)
+        self._selection.check_splits(options.group_column)
         images = self.images
         text = summarise(images, vocabulary, options.max_length)
-        features = self.imported or _extracted(photos, options)
+        features = self.imported or _extracted([[*map(Path, one.images)] for one in images], options)
         write_folder(out, images, text, features, self._selection.notices)
         return Prepared(text, features, self._selection.notices.skipped)
 
     def _find_features(self, paths: list[Path]) -> "FeatureSource":
-        from osct_plugin.data.reuse import index_prepared, prepared_among
+        from osct_plugin.data.reuse import check_same_photos, index_prepared, prepared_among
         from osct_plugin.sources.features.index import imported_features, index_features, match_entries
 
         options = self._options
@@ -114,6 +122,9 @@ class Source:
         reused = DataFolder(origin).manifest.extractor if origin else None
         has_photos = options.images or (reused and not reused.get("imported"))
         self._selection.note_photos(self._root if has_photos else None)
+        if origin:
+            self._selection.images = with_digests(self._selection.images)
+            check_same_photos(self._selection.images, [entry.key for entry in entries], DataFolder(origin))
         features = imported_features(entries, options.extractor)
         return replace(features, identity=reused or features.identity)
 

@@ -8,6 +8,7 @@ from typing import Any
 from osct_plugin.compat import import_fairseq_quietly
 from osct_plugin.errors import UserError, require
 from osct_plugin.options import flag_of
+from osct_plugin.run.commands import files_of
 from osct_plugin.run.stages import PARENT, Stage
 from osct_plugin.text.vocabulary import Vocabulary
 
@@ -32,6 +33,7 @@ def check_stages(
     # A variant's seeds have the same flags.
     for name, stage in {stage.variant or stage.name: stage for stage in stages}.items():
         try:
+            files_of(stage)
             cfg = _config_of(command(stage))
             require(
                 stage.updates > 0 or cfg.checkpoint.patience > 0,

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from osct_plugin.rewards.spec import SUM, weights_of
+from osct_plugin.errors import require
+from osct_plugin.files import digest_of
+from osct_plugin.rewards.spec import SUM, parse_reward, weights_of
 from osct_plugin.run.stages import Flags, Machine, Stage, words_of
 
 BEST = "checkpoint_best.pt"
@@ -24,6 +26,17 @@ def checkpoint_of(run: Path, stage: str) -> Path:
 def metric_of(stage: Stage) -> str:
     """The validation figure that picks its best checkpoint."""
     return "cider" if weights_of(stage.flags.get("--reward")) == {"cider": 1} else SUM
+
+
+def files_of(stage: Stage) -> dict[str, str]:
+    """The digests of the user's own files that its flags name."""
+    functions = [term.function for term in parse_reward(stage.flags.get("--reward")) if term.function]
+    found = {function.spec: function.digest for function in functions}
+    for flag, value in stage.flags.items():
+        if value and flag.endswith(("-path", "-lm")):
+            require(Path(value).exists(), f"{flag} {value} is no file, and no helper of the recipe.")
+            found[value] = digest_of(Path(value, "train.jsonl") if Path(value).is_dir() else Path(value))
+    return found
 
 
 def stage_command(

@@ -64,7 +64,7 @@ def compare_variants(
         name: _averaged([scored[stage.name] for stage in seeds], goals) for name, seeds in variants.items()
     }
     compared = significance.compare(averaged, significance.RESAMPLES, seed)
-    to_reach = max(cider for _, cider in _mean_curve(curves[first]))
+    to_reach = max(cider for _, cider in mean_curve(curves[first]))
 
     table = []
     for name, seeds in figures.items():
@@ -90,7 +90,7 @@ def compare_variants(
         ):
             values = [one[column] for one in seeds]
             row[column] = "" if None in values else format(mean(values), style)
-        reached = [seconds for seconds, cider in _mean_curve(curves.get(name, [])) if cider >= to_reach]
+        reached = [seconds for seconds, cider in mean_curve(curves.get(name, [])) if cider >= to_reach]
         row[f"minutes to {first}'s best"] = (
             f"{reached[0] / 60:.1f}" if reached else "not reached" * (name in curves)
         )
@@ -150,7 +150,7 @@ def _curve(stage: Trained, stages: Mapping[str, Trained]) -> list[Line]:
     return [*waiting, *({**line, "seconds": before + line["seconds"]} for line in lines)]
 
 
-def _mean_curve(seeds: Sequence[Sequence[Line]]) -> list[tuple[float, float]]:
+def mean_curve(seeds: Sequence[Sequence[Line]]) -> list[tuple[float, float]]:
     """Seconds and CIDEr, for as many validations after training began as every seed has."""
     trained = [[line for line in lines if line["updates"]] for lines in seeds]
     return [

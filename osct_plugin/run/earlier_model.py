@@ -5,8 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from osct_plugin.compat import import_fairseq_quietly
+from osct_plugin.data.folder import DataFolder, is_data_folder
+from osct_plugin.data.options import DataOptions
 from osct_plugin.errors import require
 from osct_plugin.options import AnyPath, flag_of
+from osct_plugin.run.record import RECORD
 from osct_plugin.run.stages import Flags
 from osct_plugin.text.segmenters import Segmenter
 from osct_plugin.text.subwords import SubwordVocabulary
@@ -22,7 +25,7 @@ class EarlierModel:
     """Its architecture as "_name", and its sizes."""
     reward: str | None
     trained_on: frozenset[str]
-    """The marks of its training examples. Checkpoints have them from format 3."""
+    """The marks of its training examples, if they are known."""
 
     @classmethod
     def open(cls, given: AnyPath, wanted: str) -> "EarlierModel":
@@ -34,9 +37,15 @@ class EarlierModel:
 
         checkpoint = open_alone(path)
         state = checkpoint["task_state"]
-        config, trained_on = checkpoint["cfg"], frozenset(state.get("trained_on") or ())
+        config, trained_on = checkpoint["cfg"], frozenset(state.get("trained_on") or _trained_on_beside(path))
         reward = config["task"].get("reward")
         return cls(path, vocabulary_of(state), state["extractor"], config["model"], reward, trained_on)
+
+    @classmethod
+    def of_vocabulary(cls, options: DataOptions) -> "EarlierModel | None":
+        if options.vocabulary in (None, "words", "subwords"):
+            return None
+        return cls.open(str(options.vocabulary), "--vocabulary is words, subwords or a checkpoint")
 
     @property
     def arch(self) -> str:
@@ -71,3 +80,11 @@ class EarlierModel:
             "extractor": self.extractor["name"],
             "extractor_precision": self.extractor.get("precision"),
         }
+
+
+def _trained_on_beside(checkpoint: Path) -> list[str]:
+    """Before format 3, only the DATA folder of a checkpoint's RUN says what it has trained on."""
+    for run in checkpoint.resolve().parents[:2]:
+        if (run / RECORD).exists() and is_data_folder(run / "data"):
+            return DataFolder(run / "data").trained_on()
+    return []

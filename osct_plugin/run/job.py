@@ -8,14 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tabulate import tabulate
-
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.errors import UserError, require
 from osct_plugin.files import digest_of
 from osct_plugin.metrics.functions import UserFunction, is_function
 from osct_plugin.options import given_flags
-from osct_plugin.progress import say, wrapped
+from osct_plugin.progress import say
 from osct_plugin.rewards.spec import parse_reward
 from osct_plugin.run import folder
 from osct_plugin.run.checks import check_stages
@@ -28,7 +26,7 @@ from osct_plugin.run.options import BUILT_IN_RECIPES, TrainOptions
 from osct_plugin.run.plan import make_plan
 from osct_plugin.run.prepare import with_features
 from osct_plugin.run.recipe import read_recipe
-from osct_plugin.run.record import BY_CONTENT, RECORD, Digests, Record, read_record
+from osct_plugin.run.record import BY_CONTENT, DIGEST_IN_FORMAT_1, RECORD, Record, read_record
 from osct_plugin.run.scratch import TARGETS
 from osct_plugin.run.stages import Machine, Plan, Stage
 from osct_plugin.run.training_data import TrainingData
@@ -101,27 +99,24 @@ class Job:
             for name, value in given_flags(self.options, TrainOptions).items()
             if name not in _FREE_TO_CHANGE and (name != "--recipe" or not self._recipe)
         }
-        source = self._data.source_digests() | (
-            {"model of --from": digest_of(self.earlier.path)} if self.earlier else {}
-        )
+        source = self._data.source.digests() if self._data.source else {}
+        if self.earlier:
+            source["--from model"] = digest_of(self.earlier.path)
         data = self._data.ready.digests() if self._data.ready else {}
         recipe = json.loads(json.dumps(asdict(self._recipe))) if self._recipe else None
         if record and record.entries:
-            _check_settings(self.run, record.settings, settings)
-            if "format 1" in record.source:
-                self._data.check_destination(record.source["format 1"])
-            else:
-                _check_content(self.run, str(self.options.source), record.source, source)
-                _check_content(self.run, str(self._data.folder), record.data, data or record.data)
+            record.check_same(self.run, settings, source, data)
+            if digest := record.source.pop(DIGEST_IN_FORMAT_1, None):
+                self._data.check_destination(digest)
             say(f"Resuming {self.run}. Its stages keep the plan that they began with.")
             # The order of a recipe's variants counts.
             if json.dumps(recipe) != json.dumps(record.recipe):
                 record = replace(record, plan=self._plan(record), recipe=recipe, model=None)
-            record = replace(record, source=source, data=data)
+            record = replace(record, source=record.source | source, data=data)
         else:
             self._data.check_destination(None)
             record = Record(settings, self._plan(None), recipe, source, data)
-        _announce(record.plan, self.options.minutes)
+        say(record.plan.describe())
         return record
 
     def put_data_in_place(self, record: Record) -> DataFolder:
@@ -179,8 +174,6 @@ class Job:
         if self._recipe:
             trained = [stage for stage in stages if stage.role != "start"]
             check_stages(trained, self.command, vocabulary, data.training_texts, size.max_length)
-            for stage in trained:
-                files_of(stage)
 
         reasons = [
             f"Data: {size.photos:,} training photos, with {size.references:,} references of "
@@ -192,69 +185,11 @@ class Job:
             reasons.append(
                 f"The reward is CIDEr, unless --reward repeats the earlier model's: {self.earlier.reward}."
             )
+        if self.earlier and not self.earlier.trained_on:
+            reasons.append(
+                "Warning: an older osct made the earlier model, and it has left its RUN, so nothing says "
+                "which photos it knows. Give it from its RUN, or put those photos in the training split."
+            )
         if not kind.start() and (warning := too_few_photos(size.photos, plan.model)):
             reasons.append(f"Warning: {warning.problem}")
         return replace(plan, stages=stages, reasons=reasons)
-
-
-def files_of(stage: Stage) -> Digests:
-    """The user's own files that a stage's flags name."""
-    found = {
-        term.function.spec: term.function.digest
-        for term in parse_reward(stage.flags.get("--reward"))
-        if term.function
-    }
-    for flag, value in stage.flags.items():
-        if value and flag.endswith(("-path", "-lm")):
-            require(
-                Path(value).exists(),
-                f"{stage.name} has {flag} {value}, which is no file and no helper of the recipe.",
-            )
-            found[value] = digest_of(Path(value, "train.jsonl") if Path(value).is_dir() else Path(value))
-    return found
-
-
-def _check_settings(run: Path, begun: dict[str, Any], now: dict[str, Any]) -> None:
-    changed = [name for name in begun | now if begun.get(name) != now.get(name)]
-    as_begun = [
-        f"{name} {begun[name]}".removesuffix(" True") if name in begun else f"no {name}" for name in changed
-    ]
-    require(
-        not changed,
-        f"{run} was begun with {' and '.join(as_begun)}. "
-        "Give the same options to resume it, or another --out.",
-    )
-
-
-def _check_content(run: Path, what: str, begun: Digests, now: Digests) -> None:
-    # The source may be named by its captions in one call, and as RUN/data in the next.
-    changed = [name for name in begun if now.get(name, begun[name]) != begun[name]]
-    require(
-        not changed,
-        f"{run} was begun on other data: the {' and the '.join(changed)} changed since, in {what}. "
-        "Give another --out.",
-    )
-
-
-def _announce(plan: Plan, budget: float | None) -> None:
-    for reason in plan.reasons:
-        say(wrapped(reason, "  "))
-    rows = [
-        (
-            stage.name,
-            stage.arch,
-            f"{stage.updates:,}",
-            f"{stage.epochs:.1f}",
-            stage.batch_size,
-            f"{stage.rate:g}",
-        )
-        for stage in plan.stages
-        if stage.role != "start"
-    ]
-    header = ["stage", "model", "updates", "epochs", "batch", "rate"]
-    say(tabulate(rows, header, "plain", disable_numparse=True, colalign=["left"] * 2 + ["right"] * 4))
-    if budget:
-        length = f"Each stage times its updates, and fits their number to the {plan.minutes:.3g} minutes."
-    else:
-        length = f"Training takes very roughly {max(1, round(plan.minutes)):,} min; --minutes sets a budget."
-    say(wrapped(f"{length} A long stage ends early if its validation score stalls.") + "\n")

@@ -8,6 +8,7 @@ from osct_plugin.data.options import DataOptions, PrepareOptions
 from osct_plugin.data.source import Prepared, Source
 from osct_plugin.files import DATA_FILES, check_outputs, note_input
 from osct_plugin.run.choice import choose_kind
+from osct_plugin.run.earlier_model import EarlierModel
 from osct_plugin.run.kind import Kind
 from osct_plugin.run.stages import Machine
 
@@ -18,7 +19,8 @@ def prepare_folder(options: PrepareOptions) -> Prepared:
     # Taking features from the folder's earlier version loses nothing. Taking captions from it would.
     note_input(path)
     check_outputs(*(out / name for name in DATA_FILES), is_own=lambda file: True)
-    source = Source(path, options)
+    earlier = EarlierModel.of_vocabulary(options)
+    source = Source(path, options, earlier.trained_on if earlier else frozenset())
     kind = choose_kind(options, source.imported.identity if source.imported else None)
     settled = with_features(options, kind, source, Machine.here())
     return source.write(out, kind.vocabulary(source, options), settled)

@@ -69,11 +69,8 @@ class Pretrained(Kind):
         updates = max(FEWEST_UPDATES, round(epochs * updates_an_epoch))
         seconds = batch_size * usual["seconds_a_photo"] * self._cost(task)
 
-        flags = (
-            OPTIMISER
-            | {"--batch-size-valid": "25"}
-            | ({} if role == "rl" else {"--criterion": "image_cross_entropy"})
-        )
+        loss = {} if role == "rl" else {"--criterion": "image_cross_entropy"}
+        flags = OPTIMISER | loss | task.repetition_flags(role) | {"--batch-size-valid": "25"}
         # An adapter that is tuned further has its own prompt among the earlier model's flags.
         if prompt := task.prompt or (None if self.earlier else recipe["prompts"][data.texts]):
             flags["--prompt"] = prompt

@@ -15,6 +15,7 @@ RECORD, MODEL, RESULTS, REPORT = "run.json", "model.pt", "results.json", "report
 VARIANT_FILES = ("variants.md", "variants.json", "variants.png")
 BY_CONTENT = ("--images", "--features", "--feature-lists", "--from")
 """Options that name files. The record has that they were given, and digests of what they hold."""
+DIGEST_IN_FORMAT_1 = "format 1"
 Digests = dict[str, str]
 """Of the content of some things, by the names that a message would give them."""
 
@@ -49,6 +50,24 @@ class Record:
     """It may have stages of an earlier recipe, which are not in the plan."""
     model: str | None = None
     """The stage that became model.pt, once the plan has been carried out."""
+
+    def check_same(self, run: Path, settings: dict[str, Any], source: Digests, data: Digests) -> None:
+        """Going on with other inputs would hand back the earlier models as theirs."""
+        begun = self.settings
+        changed = [name for name in begun | settings if begun.get(name) != settings.get(name)]
+        as_begun = [f"{name} {begun[name]}" if name in begun else f"no {name}" for name in changed]
+        require(
+            not changed,
+            f"{run} was begun with {' and '.join(as_begun).replace(' True', '')}. "
+            "Give the same options to resume it, or another --out.",
+        )
+        for whose, before, now in ("source", self.source, source), ("DATA folder", self.data, data):
+            changed = [name for name in before if now.get(name, before[name]) != before[name]]
+            require(
+                not changed,
+                f"{run} was begun on other data: the {whose}'s {' and '.join(changed)} changed since. "
+                "Give another --out.",
+            )
 
     def save(self, run: Path) -> None:
         write_text(run / RECORD, json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n")
@@ -101,7 +120,9 @@ def _from_format_1(stored: dict[str, Any], run: Path) -> Record:
         stages.insert(0, Stage("start" if "--from" in settings else "pretrained", "start", stages[0].arch))
 
     record = Record(
-        settings, Plan(**stored["plan"] | {"stages": stages}), source={"format 1": stored["data_digest"]}
+        settings,
+        Plan(**stored["plan"] | {"stages": stages}),
+        source={DIGEST_IN_FORMAT_1: stored["data_digest"]},
     )
     for stage in stages:
         finished = run / stage.name / "finished"

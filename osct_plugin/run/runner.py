@@ -12,8 +12,8 @@ from osct_plugin.inference.tuning import write_start
 from osct_plugin.progress import say, tracked, wrapped
 from osct_plugin.rewards.spec import parse_reward
 from osct_plugin.run import folder
-from osct_plugin.run.commands import START, checkpoint_of
-from osct_plugin.run.job import Job, files_of
+from osct_plugin.run.commands import START, checkpoint_of, files_of
+from osct_plugin.run.job import Job
 from osct_plugin.run.plan import TRAINING_SHARE
 from osct_plugin.run.process import run_stage
 from osct_plugin.run.record import MODEL, REPORT, RESULTS, VARIANT_FILES, Digests, Entry, Record

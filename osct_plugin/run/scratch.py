@@ -16,7 +16,6 @@ from osct_plugin.text.subwords import learn_subwords, pieces_of
 from osct_plugin.text.vocabulary import Vocabulary
 
 TARGETS = ("meshed_transformer", "convcap", "show_attend_tell", "show_tell", "gru_captioner")
-VOCABULARIES = ("words", "subwords")
 
 
 def rarest_token(references: int, vocabulary: str) -> int:
@@ -48,7 +47,7 @@ class Scratch(Kind):
         )
 
     def features(self, options: DataOptions, photos: int, machine: Machine) -> dict[str, Any]:
-        if earlier := self.earlier or _vocabulary_model(options):
+        if earlier := self.earlier or EarlierModel.of_vocabulary(options):
             return (
                 earlier.extractor_options() if options.extractor in (None, earlier.extractor["name"]) else {}
             )
@@ -60,7 +59,7 @@ class Scratch(Kind):
 
     def vocabulary(self, source: Source, options: DataOptions) -> Vocabulary:
         """An earlier model's tokens are kept, even those that these texts do not use."""
-        if model := _vocabulary_model(options):
+        if model := EarlierModel.of_vocabulary(options):
             return model.vocabulary_for(source.segmenter, options.language)
         kind, texts = str(options.vocabulary or "subwords"), source.training_texts
         min_count = options.min_count or rarest_token(len(texts), kind)
@@ -150,9 +149,3 @@ class Scratch(Kind):
         cores = task.machine.gpus * recipe["cores_in_a_gpu"] or task.machine.cores**0.6
         work = (task.data.mean_length + 1) * recipe["sizes"][self._size(task)[0]]["cost"]
         return work / (recipe["tokens_a_second"][role] * cores)
-
-
-def _vocabulary_model(options: DataOptions) -> EarlierModel | None:
-    if options.vocabulary in (None, *VOCABULARIES):
-        return None
-    return EarlierModel.open(str(options.vocabulary), "--vocabulary is words, subwords or a checkpoint")

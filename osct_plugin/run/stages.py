@@ -6,7 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from tabulate import tabulate
+
 from osct_plugin.errors import require
+from osct_plugin.progress import wrapped
 from osct_plugin.run import recipes
 
 Flags = dict[str, str | None]
@@ -136,6 +139,19 @@ class Plan:
     beam: int = 5
     split: str = "test"
     """The one that is scored."""
+
+    def describe(self) -> str:
+        stages = [stage for stage in self.stages if stage.role != "start"]
+        rows = [[one.name, one.arch, one.updates, one.epochs, one.batch_size, one.rate] for one in stages]
+        header = ["stage", "model", "updates", "epochs", "batch", "rate"]
+        table = tabulate(
+            rows, header, "plain", ["", "", "", ".1f", "", "g"], intfmt=",", disable_numparse=[0, 1]
+        )
+        length = f"Training takes very roughly {max(1, round(self.minutes)):,} min; --minutes sets a budget."
+        if stages[-1].most_updates:
+            length = f"Each stage times its updates, and fits their number to the {self.minutes:.3g} minutes."
+        ending = wrapped(f"{length} A long stage ends early if its validation score stalls.")
+        return "\n".join([*(wrapped(reason, "  ") for reason in self.reasons), table, ending, ""])
 
 
 def flags_of(words: list[str], place: str) -> Flags:

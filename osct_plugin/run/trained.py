@@ -86,7 +86,7 @@ class Trained:
     def unfinished(self) -> str | None:
         if is_locked(self.folder / history.LOCK):
             return "It is still training."
-        if self.planned and not self.entry:
+        if self.record and not (self.entry or self.record.model):
             return "It has not begun."
         return "Its training has not finished." if self.entry and not self.entry.is_finished else None
 

@@ -20,7 +20,6 @@ from osct_plugin.data.writing import summarise
 from osct_plugin.errors import UserError, require
 from osct_plugin.metrics.readability import repeated_trigrams
 from osct_plugin.options import flag_of, given_flags
-from osct_plugin.run.record import Digests
 from osct_plugin.run.stages import DataSize
 from osct_plugin.sources.example import Example
 from osct_plugin.text.vocabulary import Vocabulary
@@ -47,7 +46,10 @@ class TrainingData:
         )
         for split in ("valid", "test"):
             if not any(example.split == split for example in self.examples):
-                raise UserError(f"{path} has no image left for the {split} split. Add images to it.")
+                raise UserError(
+                    f"{path} has no image left for the {split} split, since copies, groups and what the model of "
+                    "--from has trained on are never held out apart. Add other images."
+                )
         if self.ready and (seen := self.ready.held_out_among(trained_on)):
             raise UserError(
                 f"The model of --from has trained on {len(seen):,} of the held-out images of "
@@ -113,8 +115,8 @@ class TrainingData:
 
     def _changes_from(self, source: Source, ready: DataFolder) -> list[str]:
         stored = {one.id: one for one in self.examples}
-        if self._options.skip_missing and not source.imported:
-            source.keep_readable_photos()
+        if self._options.skip_missing:
+            source.keep_readable_photos(self._destination)
         if stored.keys() != {one.id for one in source.images}:
             return [f"its {len(stored):,} images, against the source's {len(source.images):,}"]
         pairs = [(one, stored[one.id]) for one in source.images]
@@ -142,9 +144,6 @@ class TrainingData:
     def _digest_in_format_1(self) -> str:
         content = [(one.id, one.split, one.references) for one in self.examples]
         return sha256(json.dumps([*content, repr(DataFolder(self._path).manifest)]).encode()).hexdigest()
-
-    def source_digests(self) -> Digests:
-        return self.source.digests() if self.source else {}
 
 
 def _holds(kept: list[str], given: list[str]) -> bool:

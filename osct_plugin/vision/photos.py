@@ -21,11 +21,11 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def check_photo(path: Path) -> None:
-    """Raise what `load_photo` would. A JPEG is decoded at an eighth of its size, which is far quicker."""
+def glance_at(path: Path) -> Image.Image:
+    """The photo, small. It raises what `load_photo` would, and for a JPEG is far quicker."""
     with _opened(path) as stored:
-        stored.draft(None, (1, 1))
-        upright_rgb(stored, in_place=True).load()
+        stored.draft(None, (128, 128))
+        return upright_rgb(stored, in_place=True).resize((64, 64), Image.Resampling.BOX)
 
 
 def load_photo(path: Path) -> Image.Image:

@@ -3,12 +3,16 @@ import os
 import re
 import shutil
 import struct
+from base64 import b64decode
+from io import BytesIO
 
 import pytest
 import torch
+from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 
-from helpers import HOSTILE, osct
+import osct_plugin
+from helpers import HOSTILE, TINY, edit_records, forked_stages, osct, osct_train
 from osct_plugin.errors import UserError
 from osct_plugin.files import locked
 from osct_plugin.history import read_history
@@ -24,7 +28,10 @@ def test_the_page_stands_alone_with_the_scores_curves_and_gallery(demo_run, page
 
     page.set_viewport_size({"width": width, "height": 800})
     page.goto((tmp_path / "report.html").as_uri())
-    assert page.locator(".scores th[scope=row]").all_inner_texts() == ["xe", "rl\nagainst xe"]
+    assert page.locator(".scores th[scope=row]").all_inner_texts() == [
+        "xe\nthe warm start",
+        "rl\nRL, against xe",
+    ]
     first = page.locator(".scores tbody tr:last-child td").first
     assert first.inner_text().split()[0] == f"{cider:.1f}" and first.bounding_box()["x"] + 80 < width
     verdict = page.locator(".verdict")
@@ -55,7 +62,7 @@ def test_several_runs_and_hostile_text(demo_run, hostile, page, tmp_path):
     card = page.locator("article").last
     assert card.locator("li").inner_text() == HOSTILE and "<script>" in card.locator("dd").inner_text()
     assert (
-        stage.name in card.locator("dt").inner_text()
+        stage.name in card.locator("dt").first.inner_text()
         and "<img src=x" in card.locator("figcaption").inner_text()
     )
     assert page.locator("script, [onerror]").count() == 0 and len(page.requested) == 1 and not page.complaints
@@ -107,11 +114,13 @@ def test_a_moved_run_keeps_its_photos_and_doubtful_rows_get_notes(moved, page):
         (whole + "H-99\t-1\ta\n", "from other data"),
     ):
         texts.write_text(changed)
-        assert note in notes_of(moved, page)
+        assert note in notes_of(moved, page) and not page.locator(".verdict").count()
     texts.write_text(whole)
     os.utime(texts, (0, 0))
     with locked(moved / "xe/.lock", ""):
         assert re.search("still training.*older than its checkpoint", notes_of(moved, page))
+    notes_of(moved, page)
+    assert not page.locator(".verdict").count()
 
 
 def test_each_rl_stage_is_set_against_its_own_warm_start_and_all_fit_on_paper(
@@ -134,3 +143,125 @@ def test_each_rl_stage_is_set_against_its_own_warm_start_and_all_fit_on_paper(
     page.emulate_media(media="print")
     page.set_viewport_size({"width": 688, "height": 1000})
     assert all(table.bounding_box()["width"] <= 688 for table in page.locator("table").all())
+
+
+def shown(page, *runs):
+    out = runs[0].parent / "shown.html"
+    osct("report", *runs, "--out", out, "--gallery", 3)
+    page.goto(out.as_uri())
+    return page.locator("body").inner_text()
+
+
+def test_a_finished_run_says_in_plain_words_which_stage_is_the_model(finished, copied, page):
+    text, results = shown(page, copied), json.loads((copied / "results.json").read_text())
+    name = next(name for name, scores in results.items() if scores == results["model"])
+    assert f"model.pt is {'the warm start' if name == 'xe' else 'RL'} ({name})" in text
+    assert f"{name}, which is model.pt" in text and "xe\nthe warm start" in text
+
+
+def test_a_run_that_is_training_or_stopped_says_so_and_gives_no_verdict(finished, tmp_path, page):
+    run, seen = tmp_path / "growing", {}
+
+    def look(stage):
+        seen[stage] = shown(page, run)
+        assert page.locator("h1").inner_text() == "growing" and not page.locator(".verdict").count()
+        assert [name.split()[0] for name in page.locator(".stages tbody th").all_inner_texts()] == [
+            "xe",
+            "behaviour",
+            "offpolicy",
+        ]
+        if stage == "offpolicy":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), forked_stages(look):
+        osct_plugin.train(finished / "scenes", run, **TINY)
+    assert (
+        "still training, with 0 of its 3" in seen["xe"]
+        and "still training, with 2 of its 3" in seen["offpolicy"]
+    )
+    stopped = shown(page, run)
+    assert "has stopped, with 2 of its 3" in stopped and "model.pt" not in stopped and "Use " not in stopped
+
+
+def test_the_verdict_is_about_the_reward_and_each_run_has_its_own_data_and_plots(
+    finished, copied, tmp_path, page
+):
+    scenes = shutil.copytree(finished / "scenes", tmp_path / "fewer")
+    edit_records(
+        scenes,
+        lambda records: [one for row, one in enumerate(records) if row < 50 or one["split"] != "train"],
+    )
+    (tmp_path / "mine.py").write_text(
+        "def size(texts, examples):\n    return [len(text) / 99 for text in texts]"
+    )
+    osct_train(scenes, tmp_path / "other", reward=f"rouge_l,{tmp_path}/mine.py:size", minutes=0.02, **TINY)
+    (tmp_path / "mine.py").write_text("raise SystemExit('a report never imports it')")
+
+    shown(page, copied, tmp_path / "other")
+    first, second = page.locator("section").all()
+    assert page.locator("h2.run").all_inner_texts() == ["copied", "other"]
+    for section, photos, goals in (first, 80, ["CIDEr"]), (second, 40, ["ROUGE-L", "size"]):
+        assert (
+            f"learns from {photos} images" in section.inner_text()
+            and f"{photos} photos are too few" in section.inner_text()
+        )
+        assert [
+            re.search(r"test (\S+)", one)[1] for one in section.locator(".verdict").all_inner_texts()
+        ] == goals
+        assert len({label.split(":")[0] for label in section.locator(".legend li").all_inner_texts()}) == 1
+
+
+def test_rl_that_loses_is_said_to_do_harm(demo_run, moved, page):
+    (moved / "rl/generate-test.txt").write_text("".join(f"H-{row}\t-1\temu {row}\n" for row in range(20)))
+    text = shown(page, moved)
+    assert "lowered test CIDEr" in page.locator(".verdict.worse").inner_text()
+    assert "RL (rl) did harm" in text and "noise of these test photos" not in text
+
+
+def test_a_replaced_checkpoint_leaves_its_stage_without_a_verdict(copied, page):
+    for texts in copied.glob("*/generate-test.txt"):
+        os.utime(texts, (0, 0))
+    shown(page, copied)
+    assert page.locator(".verdict").count() == 1
+    shutil.copy(copied / "behaviour/checkpoint_best.pt", copied / "offpolicy")
+    assert "older than its checkpoint" in shown(page, copied) and not page.locator(".verdict").count()
+
+
+def test_a_renamed_run_shows_its_own_photos_or_none(finished, copied, tmp_path, page):
+    """Its DATA folder names the photos at an old path, where others are now."""
+    old = tmp_path / "old"
+    for file in copied.glob("data/*.jsonl"):
+        file.write_text(file.read_text().replace(str(finished), str(old)))
+    (old / "scenes/images").mkdir(parents=True)
+    for photo in copied.glob("scenes/images/*"):
+        Image.new("RGB", (7, 7)).save(old / "scenes/images" / photo.name)
+    shown(page, copied)
+    sources = [image.get_attribute("src").partition(",")[2] for image in page.locator("article img").all()]
+    assert [Image.open(BytesIO(b64decode(source))).size for source in sources] == [(96, 96)] * 3
+    shutil.rmtree(copied / "scenes")
+    assert shown(page, copied).count("(no photo)") == 3 and not page.locator("article img").count()
+
+
+def test_a_run_is_not_scored_on_other_data_at_its_path(copied, tmp_path, page):
+    osct("demo-data", tmp_path / "other", "--scenes", 100, "--seed", 2)
+    osct_plugin.prepare(tmp_path / "other", copied / "data", extractor="patches")
+    assert "no longer the data that this run was trained on" in shown(page, copied)
+    assert not page.locator(".verdict, .scores, article").count()
+
+
+def test_a_phone_shows_every_column_in_readable_type_and_no_tall_photo(copied, page):
+    page.set_viewport_size({"width": 360, "height": 700})
+    shown(page, copied)
+    page.evaluate(
+        "document.querySelector('article img').src = 'data:image/svg+xml,%3Csvg xmlns=%22http://www.w3.org/2000/svg%22 width=%2220%22 height=%22360%22/%3E'"
+    )
+    assert page.evaluate(
+        "[...document.querySelectorAll('td, th')].every(cell => cell.getBoundingClientRect().right <= 360)"
+    )
+    assert (
+        page.evaluate(
+            "Math.min(...[...document.querySelectorAll('td small')].map(one => parseFloat(getComputedStyle(one).fontSize)))"
+        )
+        >= 12
+    )
+    assert page.locator("article img").first.bounding_box()["height"] < 250

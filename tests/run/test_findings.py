@@ -4,34 +4,31 @@ from types import SimpleNamespace
 import pytest
 
 from osct_plugin.history import History
-from osct_plugin.run.findings import find_problems
-from osct_plugin.run.runs import Stage
+from osct_plugin.run.findings import Gain, find_problems
+from osct_plugin.run.trained import Trained
 
 
 def problems(
-    photos=6000, held_out=200, unknown=0, different=200, labels=200, after=60, low=2, arch="m_small"
+    photos=6000, unknown=0, different=200, labels=200, after=60, interval=(2, 9), weight=1, arch="m_small"
 ):
-    def stage(name, criterion, cider):
-        records = {"train": [], "valid": [{"updates": 9, "cider": cider}]}
-        return Stage(name, Path(name), History({"arch": arch, "criterion": criterion}, records))
+    def stage(name, role, cider, parent):
+        past = History({}, {"train": [], "valid": [{"updates": 9, "cider": cider}], "warning": []})
+        return Trained(Path(name), role, arch, past, parent, {"cider": 1}, "cider")
 
-    split = {"images": held_out, "tokens": 100, "unknown_tokens": unknown}
-    counts = {"train": split | {"images": photos}, "valid": split, "test": split}
-    texts = {row: f"text {row % different}" for row in range(200)}
+    counts = {"train": {"images": photos}, "valid": {"tokens": 100, "unknown_tokens": unknown}}
+    texts = {
+        name: {row: f"text {row % count}" for row in range(200)}
+        for name, count in (("xe", different), ("rl", 200))
+    }
     images = {row: SimpleNamespace(references=[f"label {row % labels}"]) for row in range(200)}
-    comparison = SimpleNamespace(
-        split="test",
-        data=SimpleNamespace(manifest=SimpleNamespace(counts=counts, warnings=[])),
-        references=SimpleNamespace(images=images),
-        systems={"xe": texts, "rl": texts},
-    )
-    scores = {"xe": {}, "rl": {"against": {"CIDEr": {"interval": [low, 9]}}}}
-    stages = [stage("xe", "cross_entropy", 50), stage("rl", "scst", after)]
-    return [str(finding) for finding in find_problems(stages, comparison, scores)]
+    stages = [stage("xe", "warm_start", 50, None), stage("rl", "rl", after, Path("xe"))]
+    gains = [Gain("rl", "test", "CIDEr", weight, 50, 55, interval)]
+    manifest = SimpleNamespace(counts=counts, warnings=[])
+    return [*map(str, find_problems(stages, manifest, SimpleNamespace(images=images), texts, gains))]
 
 
 def test_a_good_run_has_no_warning_even_if_its_references_repeat():
-    assert problems() == problems(different=3, labels=3) == []
+    assert problems() == problems(different=3, labels=3) == problems(interval=(-9, -2), weight=-1) == []
 
 
 @pytest.mark.parametrize(
@@ -40,10 +37,11 @@ def test_a_good_run_has_no_warning_even_if_its_references_repeat():
         ({"photos": 100}, "100 photos are too few for a model from scratch"),
         ({"photos": 2000, "arch": "convcap"}, "--model convcap_small"),
         ({"unknown": 60}, "--vocabulary subwords"),
-        ({"different": 4}, "4 different texts for 200, and the commonest serves 50"),
+        ({"different": 4}, "xe writes the same text for many photos: it has 4 different texts for 200"),
         ({"after": 49}, "no better than the warm start on validation: 49.0 against 50.0"),
-        ({"low": -1}, "beyond the noise"),
-        ({"held_out": 8}, "valid split has 8 and the test split has 8"),
+        ({"interval": (-1, 9)}, "beyond the noise of these test photos"),
+        ({"interval": (-40, -30)}, "did harm"),
+        ({"weight": -1}, "did harm"),
     ],
 )
 def test_each_problem_is_named_alone(change, words):

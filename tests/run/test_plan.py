@@ -1,19 +1,26 @@
 """The planner, as a pure function."""
 
 import re
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 from fairseq import options
 from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import ROOT
 from osct_plugin import UserError
+from osct_plugin.data.options import DataOptions
+from osct_plugin.run import plan as planner
 from osct_plugin.run.commands import stage_command
-from osct_plugin.run.plan import DataSize, Machine, Wishes, choose_features, make_plan, rarest_token
-from osct_plugin.run.pretrained_plan import make_pretrained_plan
+from osct_plugin.run.kind import Task
+from osct_plugin.run.pretrained import Pretrained
+from osct_plugin.run.scratch import Scratch, rarest_token
+from osct_plugin.run.stages import DataSize, Machine
 
 TWO_CORES, EIGHT_GPUS = Machine(2), Machine(64, 8)
 
@@ -22,12 +29,30 @@ def captions(photos):
     return DataSize(photos, 5 * photos, 12, 27)
 
 
-def commands(plan, gpus=0):
-    return [stage_command(plan, stage, Path("data"), Path("my run"), Wishes(), gpus) for stage in plan.stages]
+def make_plan(data, machine, model="meshed_transformer", minutes=None, effort=1, recipe="default"):
+    kind = Pretrained(str(model)) if isinstance(model, Path) else Scratch(model)
+    return planner.make_plan(kind, Task(data, machine, effort, follows_paper=recipe == "paper"), minutes)
+
+
+def commands(plan, **options):
+    stages = [stage for stage in plan.stages if stage.role != "start"]
+    return [stage_command(stage, Path("data"), Path("my run"), plan.machine, **options) for stage in stages]
+
+
+def captioner(folder, layers=32, width=960):
+    """Only a config, by default of SmolVLM2-500M's size."""
+    text = {
+        "model_type": "llama",
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": 15,
+    }
+    transformers.AutoConfig.for_model("idefics3", text_config=text).save_pretrained(folder)
+    return folder
 
 
 def table_row(photos, machine):
-    plan = make_plan(captions(photos), machine, Wishes())
+    plan = make_plan(captions(photos), machine)
     stages = [f"{stage.epochs:.1f} epochs of {stage.batch_size}" for stage in plan.stages]
     size = "small" if plan.model.endswith("_small") else "full"
     return " | ".join([f"{photos:,}", str(machine), size, str(rarest_token(5 * photos, "subwords")), *stages])
@@ -41,7 +66,7 @@ def test_the_docs_table_is_what_the_planner_gives(photos, machine):
 
 @pytest.mark.parametrize("machine", [TWO_CORES, EIGHT_GPUS], ids=str)
 def test_more_photos_get_more_updates_and_no_stage_is_absurd(machine):
-    plans = [make_plan(captions(photos), machine, Wishes()) for photos in (80, 6000, 120_000)]
+    plans = [make_plan(captions(photos), machine) for photos in (80, 6000, 120_000)]
     for few, some, many in zip(*(plan.stages for plan in plans), strict=True):
         assert few.updates < some.updates < many.updates
         assert all(1 <= stage.epochs <= 40 for stage in (few, some, many))
@@ -58,8 +83,8 @@ def test_more_photos_get_more_updates_and_no_stage_is_absurd(machine):
 )
 def test_any_plan_uses_every_gpu_and_fits_its_budget(photos, references, length, gpus, minutes):
     data = DataSize(photos, photos * references, length / 2, length)
-    plan = make_plan(data, Machine(8, gpus), Wishes(minutes=minutes))
-    for stage, command in zip(plan.stages, commands(plan, gpus), strict=True):
+    plan = make_plan(data, Machine(8, gpus), minutes=minutes)
+    for stage, command in zip(plan.stages, commands(plan), strict=True):
         flags = dict(pairwise(command))
         assert int(flags["--distributed-world-size"]) == max(1, gpus)
         assert int(flags["--batch-size"]) * max(1, gpus) == stage.batch_size
@@ -68,15 +93,15 @@ def test_any_plan_uses_every_gpu_and_fits_its_budget(photos, references, length,
         assert 0.8 * minutes < sum(stage.minutes for stage in plan.stages) <= minutes
 
 
-@pytest.mark.parametrize("wishes", [Wishes(), Wishes(recipe="paper"), Wishes(minutes=1), Wishes(minutes=60)])
+@pytest.mark.parametrize("wishes", [{}, {"recipe": "paper"}, {"minutes": 1}, {"minutes": 60}])
 def test_fairseq_accepts_the_commands(wishes):
     parsed = [
         options.parse_args_and_arch(options.get_training_parser(), command[1:])
-        for command in commands(make_plan(DataSize(6000, 6000, 60, 90), TWO_CORES, wishes))
+        for command in commands(make_plan(DataSize(6000, 6000, 60, 90), TWO_CORES, **wishes))
     ]
     assert parsed[0].repetition == "ban" and parsed[-1].finetune_from_model == "my run/xe/checkpoint_best.pt"
-    assert (parsed[-1].criterion == "scst") == (wishes.recipe == "default")
-    if wishes.recipe == "paper":
+    assert (parsed[-1].criterion == "scst") == ("recipe" not in wishes)
+    if "recipe" in wishes:
         assert (parsed[1].arch, parsed[2].truncate_at, parsed[2].lr) == (
             "gru_autoencoder_small",
             0.95,
@@ -86,31 +111,32 @@ def test_fairseq_accepts_the_commands(wishes):
 
 @pytest.mark.parametrize(("minutes", "rl"), [(None, "offpolicy"), (20, "offpolicy"), (3, "scst")])
 def test_captions_get_a_behaviour_policy_if_there_is_time_for_it(minutes, rl):
-    plan = make_plan(captions(6000), TWO_CORES, Wishes(minutes=minutes))
+    plan = make_plan(captions(6000), TWO_CORES, minutes=minutes)
     parsed = options.parse_args_and_arch(options.get_training_parser(), commands(plan)[-1][1:])
     assert plan.stages[-1].name == rl and hasattr(parsed, "behaviour_path") == (rl == "offpolicy")
 
 
 @pytest.mark.parametrize(("machine", "arch"), [(TWO_CORES, "gru_sampler"), (EIGHT_GPUS, "gru_captioner")])
 def test_only_a_cpu_gets_the_behaviour_policy_with_clusters(machine, arch):
-    assert make_plan(captions(6000), machine, Wishes()).stages[1].arch == f"{arch}_small"
+    assert make_plan(captions(6000), machine).stages[1].arch == f"{arch}_small"
 
 
 def test_a_model_may_be_named_with_or_without_its_size():
     names = ["convcap", "convcap_tiny", "meshed_transformer_full"]
-    chosen = [make_plan(captions(100), TWO_CORES, Wishes(model=name)).model for name in names]
+    chosen = [make_plan(captions(100), TWO_CORES, model=name).model for name in names]
     assert chosen == ["convcap_small", "convcap_tiny", "meshed_transformer"]
     with pytest.raises(UserError, match=re.escape("--model gru_autoencoder is unknown")):
-        make_plan(captions(100), TWO_CORES, Wishes(model="gru_autoencoder"))
+        make_plan(captions(100), TWO_CORES, model="gru_autoencoder")
 
 
 def test_only_a_cpu_with_many_photos_gets_the_light_extractor():
+    choose_features = partial(Scratch().features, DataOptions())
     light, usual = choose_features(120_000, TWO_CORES), choose_features(6000, TWO_CORES)
     assert light != usual == choose_features(120_000, EIGHT_GPUS)
 
 
 def test_only_long_stages_get_dropout_and_feature_noise():
-    usual, short = (make_plan(captions(6000), TWO_CORES, Wishes(effort=effort)) for effort in (1, 0.1))
+    usual, short = (make_plan(captions(6000), TWO_CORES, effort=effort) for effort in (1, 0.1))
     assert ["--feature-noise" in stage.flags for stage in usual.stages] == [False, False, True]
     assert not any("--feature-noise" in stage.flags for stage in short.stages)
     assert not any("--dropout" in stage.flags for stage in usual.stages)
@@ -118,24 +144,50 @@ def test_only_long_stages_get_dropout_and_feature_noise():
 
 
 def test_a_few_long_texts_do_not_make_captions_paragraphs():
-    usual, with_outliers = (
-        make_plan(DataSize(300, 1500, 13, limit), TWO_CORES, Wishes()) for limit in (27, 70)
-    )
+    usual, with_outliers = (make_plan(DataSize(300, 1500, 13, limit), TWO_CORES) for limit in (27, 70))
     assert with_outliers == usual
 
 
 @pytest.mark.parametrize(("repeating", "rule"), [(0.005, "ban"), (0.3, "none")])
-def test_captions_may_repeat_a_trigram_only_if_their_references_do(repeating, rule):
-    plan = make_plan(DataSize(6000, 30_000, 12, 27, repeating), TWO_CORES, Wishes())
-    warm_start, _, rl = (dict(pairwise(stage.flags)) for stage in plan.stages)
-    assert warm_start["--repetition"] == rule
-    assert rl.get("--repetition-in") == ("evaluation" if rule == "ban" else None)
+def test_captions_may_repeat_a_trigram_only_if_their_references_do(repeating, rule, tmp_path):
+    for model in "meshed_transformer", captioner(tmp_path):
+        warm_start, *_, rl = commands(make_plan(DataSize(6000, 30_000, 12, 27, repeating), TWO_CORES, model))
+        assert dict(pairwise(warm_start))["--repetition"] == rule
+        assert dict(pairwise(rl)).get("--repetition-in") == ("evaluation" if rule == "ban" else None)
 
 
-def test_a_larger_pretrained_captioner_gets_the_same_updates_and_a_longer_estimate():
-    small, large = (
-        make_pretrained_plan(captions(100), TWO_CORES, Wishes(), "org/name", weights)
-        for weights in (10**8, 10**9)
-    )
+def test_a_larger_pretrained_captioner_gets_the_same_updates_and_a_longer_estimate(tmp_path):
+    small, large = (make_plan(captions(100), TWO_CORES, captioner(tmp_path / str(n), n)) for n in (10, 100))
     assert [stage.updates for stage in small.stages] == [stage.updates for stage in large.stages]
     assert large.minutes == pytest.approx(10 * small.minutes, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "gibibytes", "gpus", "passes"),
+    [(30, 16, 0, 1), (200, 24, 0, 1), (200, 12, 0, 2), (200, 8, 0, 4), (200, 15, 1, 4)],
+)
+def test_a_batch_that_would_not_fit_is_accumulated(tokens, gibibytes, gpus, passes, tmp_path):
+    """At 30 and 200 tokens, this model's RL keeps 2.1 and 11.6 GiB for four photos, beside 3 for itself."""
+    plan = make_plan(
+        DataSize(100, 500, tokens / 2, tokens), Machine(2, gpus, 1024 * gibibytes), captioner(tmp_path)
+    )
+    flags = dict(pairwise(commands(plan)[-1]))
+    assert int(flags.get("--update-freq", 1)) == passes
+    assert int(flags["--batch-size"]) * passes == plan.stages[-1].batch_size == (8 if gpus else 4)
+
+
+def test_the_user_may_lower_the_examples_in_a_pass_and_keeps_the_batch():
+    flags = dict(pairwise(commands(make_plan(captions(6000), TWO_CORES), in_a_pass=7)[-1]))
+    assert (flags["--batch-size"], flags["--update-freq"], flags["--batch-size-valid"]) == ("5", "4", "35")
+
+
+def test_a_gpu_with_a_broken_driver_means_a_plan_for_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert Machine.here().gpus == 0 and 0 < Machine.here().mebibytes < float("inf")
+
+
+@pytest.mark.parametrize(("minutes", "is_warned"), [(0.5, True), (60, False)])
+def test_a_budget_that_cannot_be_kept_is_said_to_be(minutes, is_warned, tmp_path):
+    plan = make_plan(DataSize(100, 500, 12, 27, held_out=40), TWO_CORES, captioner(tmp_path), minutes)
+    assert ("cannot be kept" in plan.describe()) == is_warned

@@ -1,8 +1,8 @@
 """`osct train` from end to end, at its smallest."""
 
+import inspect
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,24 +14,23 @@ import pytest
 import torch
 
 import osct_plugin
-from helpers import assert_one_message, contents, osct
+from helpers import TINY, assert_one_message, contents, osct
 from osct_plugin import UserError
+from osct_plugin.data.folder import DataFolder
 from osct_plugin.history import read_history
+from osct_plugin.run import folder
 from osct_plugin.run.process import run_stage
-from osct_plugin.run.run_folder import RunFolder
 from programs import command
 
-OPTIONS = {"extractor": "patches", "model": "meshed_transformer_tiny", "effort": 0.1}
+OPTIONS = {name: value for name, value in TINY.items() if name != "metrics"}
 FLAGS = [f"--{name}={value}" for name, value in OPTIONS.items()]
 # Without Java on the PATH, METEOR costs no time.
 ENVIRONMENT = {"PATH": "", "OMP_NUM_THREADS": "1"}
 
 
-@pytest.fixture(scope="module")
-def scenes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pipeline") / "scenes"
-    osct("demo-data", folder, "--scenes", 100)
-    return folder
+@pytest.fixture
+def scenes(finished):
+    return finished / "scenes"
 
 
 def processes_naming(path):
@@ -46,10 +45,12 @@ def wait_until(holds):
         time.sleep(0.02)
 
 
-def test_a_run_survives_a_kill_and_a_ctrl_c_and_ends_with_all_it_promised(scenes, tmp_path, capsys):
+def test_a_run_that_is_stopped_in_each_stage_ends_as_an_unbroken_one(finished, scenes, tmp_path, capsys):
     run = tmp_path / "my run"
     arguments = ["train", scenes, "--out", run, *FLAGS]
-    for stop, reached in (signal.SIGKILL, "xe/checkpoint_last.pt"), (signal.SIGINT, "offpolicy/train.log"):
+    stops = {"xe/checkpoint_last.pt": signal.SIGKILL, "behaviour/history.jsonl": signal.SIGKILL}
+    stops |= {"offpolicy/train.log": signal.SIGINT, "xe/generate-test.txt": signal.SIGKILL}
+    for reached, stop in stops.items():
         program = [Path(sys.executable).with_name("osct"), *arguments]
         # A shell's background jobs ignore Ctrl-C, and pass that on.
         heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
@@ -57,19 +58,21 @@ def test_a_run_survives_a_kill_and_a_ctrl_c_and_ends_with_all_it_promised(scenes
             program, env=os.environ | ENVIRONMENT, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c
         ) as process:
             wait_until((run / reached).exists)
-            with pytest.raises(UserError, match="Another `osct train` is using"), RunFolder(run).locked():
+            with pytest.raises(UserError, match="Another `osct train` is using"), folder.locked(run):
                 pass
             process.send_signal(stop)
             assert "Traceback" not in process.stderr.read()
         wait_until(lambda: not processes_naming(run))
-    assert process.returncode == 130
+        assert process.returncode == (130 if stop == signal.SIGINT else -stop)
 
     result = command("osct", *arguments, env=ENVIRONMENT)
     assert "Resuming" in result.stderr and "| INFO |" not in result.stderr and "\r" not in result.stderr
     assert result.stdout.splitlines()[-1] == f"Next: osct caption '{run}/model.pt' PHOTO"
     page = (run / "report.html").read_text()
-    for warning in ("80 photos are too few for a model from scratch", "splits are too small"):
-        assert warning in result.stdout and warning in page
+    warning = "80 photos are too few for a model from scratch"
+    assert warning in result.stdout and warning in page
+    ours, unbroken = (torch.load(one / "model.pt")["model"] for one in (run, finished))
+    torch.testing.assert_close(ours, unbroken, rtol=0, atol=0)
 
     # The model is the best stage, and its scores are those of `osct caption`.
     results = json.loads((run / "results.json").read_text())
@@ -90,15 +93,6 @@ def test_a_run_survives_a_kill_and_a_ctrl_c_and_ends_with_all_it_promised(scenes
             read_history(run / stage["name"] / "history.jsonl").records["valid"][-1]["updates"]
             == stage["updates"]
         )
-
-    before = contents(run)
-    with pytest.raises(UserError, match="begun with no --seed"):
-        osct_plugin.train(scenes, run, seed=2, **OPTIONS)
-    edited = shutil.copytree(scenes, tmp_path / "edited") / "metadata.jsonl"
-    edited.write_text(edited.read_text().replace("circle", "disc"))
-    with pytest.raises(UserError, match="other data"):
-        osct_plugin.train(edited.parent, run, **OPTIONS)
-    assert contents(run) == before
 
 
 NOTEBOOK = """
@@ -159,25 +153,17 @@ def test_a_failed_stage_gives_its_cause(tmp_path):
         run_stage("Warm start", [*failing, "--arch", "convcap", "--batch-size", "1"], tmp_path / "xe")
 
 
-def test_a_first_release_run_keeps_its_finished_stages(demo_run, tmp_path, monkeypatch):
-    run = tmp_path / "run"
-    for name in ("scenes", "data", "xe"):
-        shutil.copytree(demo_run / name, run / name)
-    shutil.copytree(demo_run / "rl", run / "offpolicy")
-    (run / "inputs.txt").write_text("demo with the default recipe\n")
-    (run / "xe/finished").write_text(
-        " 16 fairseq-train --arch meshed_transformer_tiny --criterion cross_entropy\n"
-    )
-    warm_start, trained = contents(run / "xe"), []
+def test_a_type_checker_and_help_see_each_option_of_the_functions():
+    for function in osct_plugin.prepare, osct_plugin.train, osct_plugin.score:
+        parameters = inspect.signature(function).parameters.values()
+        assert all(one.annotation is not one.empty and one.kind != one.VAR_KEYWORD for one in parameters)
+    assert inspect.signature(osct_plugin.train).parameters["minutes"].annotation == float | None
 
-    def stop_at_first_stage(title, arguments, folder):
-        trained.append(arguments[arguments.index("--arch") + 1])
-        raise InterruptedError
 
-    monkeypatch.setattr("osct_plugin.run.train.run_stage", stop_at_first_stage)
-    with pytest.raises(UserError, match="holds a run of demo with the default recipe"):
-        osct_plugin.train(run / "scenes", run, recipe="paper")
-    with pytest.raises(UserError):
-        osct_plugin.train(run / "scenes", run, model="meshed_transformer", extractor="patches")
-    assert trained == ["gru_sampler_tiny"] and contents(run / "xe") == warm_start
-    assert (run / "unfinished/offpolicy/checkpoint_last.pt").exists()
+def test_prepare_makes_the_data_that_train_would(finished, scenes, tmp_path):
+    osct_plugin.prepare(scenes, tmp_path / "data", extractor="patches")
+    assert DataFolder(tmp_path / "data").digests() == DataFolder(finished / "data").digests()
+    # No test downloads it, so the refusal names the default.
+    for job in osct_plugin.prepare, partial(osct_plugin.train, model="meshed_transformer"):
+        with pytest.raises(UserError, match="google/siglip2"):
+            job(scenes, tmp_path / "other")

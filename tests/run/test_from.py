@@ -1,0 +1,97 @@
+"""With --from, the earlier model is the one to beat, on photos that it has never learned from."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import osct_plugin
+from helpers import TINY, edit_records, osct, osct_train
+from osct_plugin import CaptionModel, UserError
+from osct_plugin.data.folder import DataFolder
+from osct_plugin.run.record import read_record
+
+
+@pytest.fixture(scope="module")
+def tuned(finished, tmp_path_factory):
+    """The earlier run's 100 scenes and 40 more, with splits to draw, and RL at a rate that ruins a model."""
+    folder = tmp_path_factory.mktemp("from")
+    osct("demo-data", folder / "scenes", "--scenes", 140)
+    edit_records(folder / "scenes", lambda records: [one | {"split": None} for one in records])
+    (folder / "ruin.yaml").write_text(
+        "warm_start: --lr 2 --max-update 3\nvariants: {ruin: --lr 2 --max-update 2}"
+    )
+    options = {
+        "from_": shutil.copy(finished / "model.pt", folder),
+        "recipe": folder / "ruin.yaml",
+        "metrics": ["CIDEr"],
+    }
+    results, _ = osct_train(folder / "scenes", folder / "run", **options)
+    return SimpleNamespace(scenes=folder / "scenes", run=folder / "run", options=options, results=results)
+
+
+def test_what_the_earlier_model_trained_on_is_not_held_out(finished, tuned):
+    known = {one.id for one in DataFolder(finished / "data").examples("train")}
+    held_out = {one.id for one in DataFolder(tuned.run / "data").all_examples() if one.split != "train"}
+    assert len(held_out) > 8 and not held_out & known
+
+
+def test_the_earlier_model_is_the_first_row_and_stays_unless_it_is_beaten(finished, tuned, tmp_path):
+    assert [*tuned.results] == ["start", "xe", "ruin-1", "model"] and tuned.results["xe"]["against"][
+        "system"
+    ] == "start"
+    examples = DataFolder(tuned.run / "data").examples("test")
+    texts = CaptionModel(finished / "model.pt").caption([one.images[0] for one in examples])
+    lines = (tuned.run / "start/generate-test.txt").read_text().splitlines()
+    assert [line.split("\t")[2] for line in lines if line.startswith("H-")] == texts
+
+    assert read_record(tuned.run).model == "start" and tuned.results["model"] == tuned.results["start"]
+    kept, earlier = (torch.load(run / "model.pt")["model"] for run in (tuned.run, finished))
+    torch.testing.assert_close(kept, earlier, rtol=0, atol=0)
+    assert "no better on validation than the earlier model" in (tuned.run / "report.html").read_text()
+
+
+def test_the_start_is_validated_as_training_validates(finished):
+    from osct_plugin.inference.splits import validation_figures
+    from osct_plugin.rewards.spec import CIDER_ALONE
+
+    best = finished / "xe/checkpoint_best.pt"
+    found = validation_figures(best, DataFolder(finished / "data"), CIDER_ALONE, untuned=False)
+    assert (
+        found["cider"] == pytest.approx(torch.load(best)["extra_state"]["best"], abs=0.011)
+        and found["cider"] > 0
+    )
+
+
+def test_another_file_under_the_name_of_from_is_refused(finished, tuned, tmp_path):
+    options = tuned.options | {
+        "from_": shutil.copy(finished / "xe/checkpoint_last.pt", tmp_path / "model.pt")
+    }
+    with pytest.raises(UserError, match="--from model changed"):
+        osct_plugin.train(tuned.scenes, tuned.run, dry_run=True, **options)
+
+
+def test_given_splits_and_data_folders_cannot_hold_out_what_it_knows(finished, tmp_path, capsys, caplog):
+    scenes = shutil.copytree(finished / "scenes", tmp_path / "scenes")
+    edit_records(scenes, lambda records: [one | {"split": "test"} for one in records[3:8]] + records[8:])
+    osct_plugin.train(scenes, tmp_path / "run", from_=finished / "model.pt", dry_run=True)
+    assert "has trained on 5 held-out image(s), which go to training" in caplog.text
+    osct_plugin.prepare(scenes, tmp_path / "data", extractor="patches")
+    with pytest.raises(UserError, match="has trained on 5 of the held-out images"):
+        osct_plugin.train(tmp_path / "data", tmp_path / "run", from_=finished / "model.pt")
+
+
+def test_another_model_is_refused_and_a_dropped_reward_is_named(finished, tmp_path, capsys):
+    checkpoint = torch.load(finished / "model.pt")
+    checkpoint["cfg"]["task"]["reward"] = "cider,rouge_l=2"
+    torch.save(checkpoint, tmp_path / "model.pt")
+    options = {"from_": tmp_path / "model.pt", "dry_run": True, "model": TINY["model"]}
+    osct_plugin.train(finished / "scenes", tmp_path / "run", **options)
+    assert (
+        "The reward is CIDEr, unless --reward repeats the earlier model's: cider,rouge_l=2"
+        in capsys.readouterr().err
+    )
+    for model in "convcap", "meshed_transformer_small", "org/captioner":
+        with pytest.raises(UserError, match="Leave out --model"):
+            osct_plugin.train(finished / "scenes", tmp_path / "run", **options | {"model": model})

@@ -1,0 +1,242 @@
+"""--recipe FILE.yaml, and the papers' experiments as such files."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+from statistics import mean, stdev
+from types import SimpleNamespace
+
+import pytest
+from fairseq import options
+from hypothesis import given
+from hypothesis import strategies as st
+
+import osct_plugin
+from helpers import ROOT, TINY, osct_train
+from osct_plugin import UserError
+from osct_plugin.run.commands import stage_command
+from osct_plugin.run.comparison import mean_curve
+from osct_plugin.run.kind import Task
+from osct_plugin.run.plan import make_plan
+from osct_plugin.run.recipe import read_recipe
+from osct_plugin.run.results import find_results
+from osct_plugin.run.scratch import Scratch
+from osct_plugin.run.stages import DataSize, Machine, flags_of, words_of
+
+RECIPE = """
+rl: --max-update 4 --criterion scst
+variants:
+  plain:
+  hot: --policy-temperature 1.5 --lr 0.01
+seeds: [1, 2]
+"""
+EXPERIMENTS = sorted(ROOT.glob("configs/experiments/*.yaml"))
+
+
+def recipe_of(path, text=None, profile=None):
+    if text is not None:
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_recipe(path, profile, None, None, 1)
+
+
+def parsed(recipe, data=DataSize(6000, 30_000, 12, 27), model=None):  # noqa: B008
+    kind = Scratch(f"{model or recipe.model or 'meshed_transformer'}_{recipe.size or 'small'}")
+    plan = make_plan(kind, Task(data, Machine(2)), recipe=recipe)
+    commands = {
+        stage.name: stage_command(stage, Path("data"), Path("run"), Machine(2)) for stage in plan.stages
+    }
+    return {
+        name: options.parse_args_and_arch(options.get_training_parser(), words[1:])
+        for name, words in commands.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def compared(finished, tmp_path_factory):
+    """Variants that were added to a finished run."""
+    run = shutil.copytree(finished, tmp_path_factory.mktemp("compared") / "run")
+    (run.parent / "recipe.yaml").write_text(RECIPE)
+    results, trained = osct_train(run / "scenes", run, recipe=run.parent / "recipe.yaml", **TINY)
+    return SimpleNamespace(run=run, results=results, trained=trained)
+
+
+def test_variants_share_the_warm_start_and_get_a_table_of_means_spreads_and_gaps(compared):
+    assert compared.trained == ["plain-1", "hot-1", "plain-2", "hot-2"]
+    assert [*compared.results] == ["xe", *compared.trained, "model"]
+    lines = (compared.run / "variants.md").read_text().split("\n\n")[0].splitlines()
+    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    hot = dict(zip(header, rows[-1], strict=True))
+    plain_scores, hot_scores = (
+        [compared.results[f"{name}-{seed}"]["CIDEr"] for seed in (1, 2)] for name in ("plain", "hot")
+    )
+    assert stdev(hot_scores) > 0 and hot["CIDEr"] == f"{mean(hot_scores):.1f} ± {stdev(hot_scores):.1f}"
+    gap, low, high = (
+        float(word.strip("()")) for word in hot["CIDEr less plain (95%)"].split() if word != "to"
+    )
+    assert gap == pytest.approx(mean(hot_scores) - mean(plain_scores), abs=0.06) and low <= gap <= high
+
+
+def test_the_report_shows_the_flags_that_differ(compared, page):
+    page.goto((compared.run / "report.html").as_uri())
+    assert page.locator(".variants code").all_inner_texts() == [
+        "(no flags of its own)",
+        "--policy-temperature 1.5 --lr 0.01",
+    ]
+
+
+def test_only_a_new_seed_or_a_new_or_changed_variant_is_trained(compared, tmp_path):
+    run, recipe = shutil.copytree(compared.run, tmp_path / "run"), tmp_path / "moved.yaml"
+    recipe.write_text(RECIPE)
+    assert osct_train(run / "scenes", run, recipe=recipe, seeds=[2, 3], variants=["hot"], **TINY)[1] == [
+        "hot-3"
+    ]
+    recipe.write_text(
+        RECIPE.replace("1.5", "2").replace("seeds: [1, 2]", "  slow: --minutes plain --most-updates 6")
+    )
+    results, trained = osct_train(run / "scenes", run, recipe=recipe, **TINY)
+    assert (
+        trained == ["hot-1", "slow-1"] and results["plain-1"]["CIDEr"] == compared.results["plain-1"]["CIDEr"]
+    )
+    assert (run / "replaced/1/hot-1/checkpoint_best.pt").exists()
+    assert [*json.loads((run / "variants.json").read_text())][1:] == ["plain", "hot", "slow"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--sampels 4", "unrecognized arguments: --sampels"),
+        ("--baseline none", "invalid choice"),
+        ("--criterion scst --ratio ris", "unrecognized arguments: --ratio"),
+        ("--samples 1", "needs at least 2 --samples"),
+        ("--lr fast", "above 0"),
+        ("--prior ngarm", "--prior must be one of"),
+        ("--prior kenlm --prior-path none.arpa", "no file"),
+        ("--reward cidre", "none of cider"),
+        ("--decoder-layers 2", "must be the warm start's"),
+        ("--bf16", "for TPUs"),
+        ("--save-dir elsewhere", "decides itself"),
+        ("--config offpolicy", "none of the papers' configs"),
+        ("--minutes later", "must come before it"),
+        ("samples 4", "where a flag"),
+    ],
+)
+def test_a_flag_that_would_be_refused_is_refused_before_any_work(finished, tmp_path, flags, message):
+    (tmp_path / "r.yaml").write_text(f"variants:\n  bad: {flags}\n")
+    with pytest.raises(UserError, match=message):
+        osct_plugin.train(finished / "scenes", tmp_path / "run", recipe=tmp_path / "r.yaml", **TINY)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "has no variants"),
+        ("- a\n- b", "must be a mapping"),
+        ("variants: [a, b]", "must be a mapping"),
+        ("variants: {a: , a: --samples 2}", "a is there twice"),
+        ("variants: {../a: }", "cannot name a folder"),
+        ("variants: {a: --prompt 'open}", "No closing quotation"),
+        ("variants: {a: }\nseed: 2", "no key of a recipe"),
+        ("variants: {a: }\nseeds: [one]", "whole number"),
+        ("variants: {a: }\nhelpers: {data: }", "Rename the helper"),
+        ("variants: {a: [", "not valid YAML"),
+        ("include: r.yaml", "includes itself"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        recipe_of(tmp_path / "r.yaml", text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--lr 1e-3 --eager",
+        "[--lr, 1e-3, --eager]",
+        "[--lr=1e-3 --eager]",
+        "{lr: 1e-3, --eager: true, amp: false}",
+    ],
+)
+def test_every_way_to_write_flags_gives_the_same(tmp_path, flags, encoding):
+    recipe = recipe_of(tmp_path / "r.yaml", f"variants:\r\n  no: {flags}\r\nseeds: 7\r\n".encode(encoding))
+    assert (recipe.variants, recipe.seeds) == ({"no": {"--lr": "1e-3", "--eager": None}}, [7])
+
+
+@given(st.dictionaries(st.from_regex(r"--[a-z][a-z-]*", fullmatch=True), st.none() | st.text()))
+def test_flags_survive_a_command_line(flags):
+    assert flags_of(shlex.split(shlex.join(words_of(flags))), "") == flags
+
+
+@pytest.mark.parametrize(
+    "data", [DataSize(6000, 30_000, 12, 27), DataSize(6000, 6000, 60, 90)], ids=["captions", "long"]
+)
+def test_a_variant_gets_the_behaviour_policy_if_it_needs_one(tmp_path, data):
+    text = "variants: {on: --criterion scst, control: --criterion cross_entropy}"
+    stages = parsed(recipe_of(tmp_path / "r.yaml", text), data)
+    assert [*stages] == ["xe", "on-1", "control-1"] and stages["control-1"].batch_size == stages[
+        "xe"
+    ].batch_size
+    assert stages["control-1"].max_update == stages["on-1"].max_update
+    stages = parsed(recipe_of(tmp_path / "r.yaml", "variants: {off: --criterion offpolicy_scst}"), data)
+    assert stages["off-1"].behaviour_path == "run/behaviour/checkpoint_best.pt" and "behaviour" in stages
+
+
+def test_the_papers_experiments_have_the_papers_settings_and_share_their_stages():
+    stages = {}
+    for path in EXPERIMENTS:
+        recipe = recipe_of(path, profile="small" if path.stem == "race" else "paper")
+        for name, args in parsed(recipe).items():
+            assert stages.setdefault((recipe.model, recipe.size, name), args) == args
+    stages = {name if size == "full" else f"race {name}": args for (_, size, name), args in stages.items()}
+    ablation, plain, lstm = stages["ris_alpha0.8_beta0.05-1"], stages["sc-1"], stages["lstm-1"]
+    wanted = {
+        "ratio": "ris",
+        "truncation": "none",
+        "rl_weight": 0.8,
+        "kl_weight": 0.05,
+        "samples": 1,
+        "lr": [4e-5],
+    }
+    wanted |= {
+        "arch": "meshed_transformer",
+        "max_update": 8 * 300,
+        "lr_scheduler": "fixed",
+        "feature_noise": 0,
+    }
+    assert {name: getattr(ablation, name) for name in wanted} == wanted and ablation.stall is None
+    assert (plain.prior, plain.samples, plain.batch_size, plain.validations, plain.patience) == (
+        "none",
+        1,
+        50,
+        None,
+        30,
+    )
+    assert (lstm.prior, lstm.batch_size, lstm.prior_path) == ("neural", 20, "run/lm/checkpoint_best.pt")
+    assert (stages["autoencoder"].arch, stages["autoencoder"].max_update) == ("gru_autoencoder", 40 * 1500)
+    for name in "decoder_layers", "samples", "extremes", "lr", "finetune_from_model":
+        assert getattr(stages["race scst-1"], name) == getattr(stages["race offpolicy-1"], name)
+
+
+@pytest.mark.parametrize("profile", ["smoke", "small"])
+def test_fairseq_accepts_every_experiment(profile):
+    lengths = {
+        args.max_update for path in EXPERIMENTS for args in parsed(recipe_of(path, profile=profile)).values()
+    }
+    assert len(EXPERIMENTS) == 10 and (max(lengths) == 20) == (profile == "smoke")
+
+
+def test_a_race_counts_a_helpers_time_and_takes_means_over_seeds(copied, tmp_path):
+    (tmp_path / "r.yaml").write_text("variants: {off: --max-update 2}")
+    osct_train(copied / "scenes", copied, recipe=tmp_path / "r.yaml", **TINY)
+    (results,) = find_results([copied], None, None, [], 1)
+    seconds = {stage.name: stage.last("seconds") for stage in results.stages}
+    assert results.comparison.curves["off"][0][-1]["seconds"] == seconds["behaviour"] + seconds["off-1"]
+
+    def curve(*points):
+        return [
+            {"updates": step, "seconds": time, "cider": cider} for step, (time, cider) in enumerate(points)
+        ]
+
+    assert mean_curve([curve((0, 9), (2, 60), (4, 70)), curve((0, 9), (4, 50))]) == [(3, 55)]
