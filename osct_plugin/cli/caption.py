@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -10,11 +11,15 @@ from typing import Any, get_args
 
 from osct_plugin.cli.arguments import argument, options_from
 from osct_plugin.errors import UserError, require
+from osct_plugin.notices import warn_counted
 from osct_plugin.options import flag_of, positive
 from osct_plugin.priors.settings import RULE_DEFAULTS, PriorSettings
 from osct_plugin.sources.image_names import files_below, is_photo
 
 logger = logging.getLogger(__name__)
+
+_BREAKS_LINE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+"""A name with one of these cannot be printed as it is, on a line with its caption."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -81,7 +86,7 @@ def run(args: Namespace) -> None:
             if args.nbest > 1:
                 records[-1]["nbest"] = [{"caption": one.text, "score": one.score} for one in texts]
         else:
-            shown = name if name.isprintable() else ascii(name)
+            shown = ascii(name) if _BREAKS_LINE.search(name) else name
             for one in texts:
                 tqdm.write(f"{shown}\t{one.text}" + f"\t{one.score:.3f}" * (args.nbest > 1))
     if args.json:
@@ -97,7 +102,10 @@ def _expand(given: str, takes_photos: bool, faults: list[UserError]) -> list[tup
     if Path(given).is_dir():
         files = files_below(Path(given))
         photos, features = [path for path in files if is_photo(path.name)], [*filter(is_feature_file, files)]
-        paths = [*map(os.fspath, (photos or features) if takes_photos else (features or photos))]
+        taken = (photos or features) if takes_photos else (features or photos)
+        others = sorted({*files} - {*taken})
+        warn_counted("Passed over COUNT file(s) of a kind that this model does not read", others)
+        paths = [*map(os.fspath, taken)]
         if not paths:
             _note(UserError(f"{given} holds no photos."), faults)
     images: list[tuple[str, Any]] = []

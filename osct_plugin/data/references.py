@@ -7,10 +7,11 @@ from osct_plugin.data.folder import DataFolder, is_data_folder
 from osct_plugin.data.selection import Selection
 from osct_plugin.errors import UserError
 from osct_plugin.sources.captions.discovery import read_captions
-from osct_plugin.sources.captions.parquet import unpack_photos
+from osct_plugin.sources.captions.embedded import unpack_photos
 from osct_plugin.sources.captions.record import Columns
 from osct_plugin.sources.example import Example, References, split_named
 from osct_plugin.sources.hypotheses import HypothesisFile
+from osct_plugin.text.ptb import has_words
 from osct_plugin.text.segmenters import choose_segmenter
 
 
@@ -23,7 +24,7 @@ def read_references(
 ) -> References:
     """Without `split`, a DATA folder gives the split that was generated, or test, and a file gives all."""
     split = split and split_named(split, "--split")
-    vocabulary = None
+    vocabulary, uncaptioned = None, []
     if is_data_folder(source):
         for system in systems:
             split = split or system.split
@@ -33,7 +34,8 @@ def read_references(
         vocabulary = folder.vocabulary
         images, training = folder.examples(split or "test"), folder.examples("train")
     else:
-        images = _read_file(source, columns)
+        listed = read_captions(source, columns)
+        images = _with_words(listed)
         if generated := [system.path for system in systems if system.by_row]:
             raise UserError(
                 f"{generated[0]} numbers its images by their rows in a DATA folder. "
@@ -43,12 +45,15 @@ def read_references(
         images = [image for image in images if image.split == split or (not split and image.references)]
         if not images:
             raise UserError(f"{source} has no {split} split. Leave out --split.")
+        taken = {image.id for image in images}
+        blank = [image for image in listed if not any(map(has_words, image.references))]
+        uncaptioned = [image for image in blank if image.id not in taken]
     texts = [text for image in training for text in image.references]
     if vocabulary and not language:
         segmenter = vocabulary.segmenter
     else:
         segmenter = choose_segmenter(language, [text for image in images for text in image.references])
-    return References({image.id: image for image in images}, texts, segmenter, vocabulary)
+    return References({image.id: image for image in images}, texts, segmenter, vocabulary, uncaptioned)
 
 
 def locate_photos(references: References, source: Path, root: Path | None, scratch: Path) -> None:
@@ -63,11 +68,13 @@ def locate_photos(references: References, source: Path, root: Path | None, scrat
 
 def read_corpus(source: Path) -> list[list[str]]:
     """Each image's references: of the training split if there is one, or else of all."""
-    images = DataFolder(source).examples("train") if is_data_folder(source) else _read_file(source, None)
+    images = (
+        DataFolder(source).examples("train") if is_data_folder(source) else _with_words(read_captions(source))
+    )
     return [image.references for image in [image for image in images if image.split == "train"] or images]
 
 
-def _read_file(source: Path, columns: Columns | None) -> list[Example]:
-    selection = Selection(read_captions(source, columns))
+def _with_words(examples: list[Example]) -> list[Example]:
+    selection = Selection(examples)
     selection.keep_those_with_words()
     return selection.images

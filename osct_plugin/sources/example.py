@@ -1,5 +1,8 @@
 """An example: what one text is written for, with the references that it is judged against."""
 
+import re
+import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +14,7 @@ SPLITS = ("train", "valid", "test")
 RESTVAL = "restval"
 """Karpathy's name for the COCO validation images that he left over. They usually count as training."""
 SPLIT_NAMES = {name: name for name in (*SPLITS, RESTVAL)} | {"training": "train", "testing": "test"}
-SPLIT_NAMES |= dict.fromkeys(("val", "dev", "validation", "validate"), "valid")
+SPLIT_NAMES |= dict.fromkeys(("val", "dev", "validation", "validate", "eval", "evaluation"), "valid")
 
 
 class Fields(dict[str, Any]):
@@ -49,8 +52,9 @@ class Example:
 
 
 def split_named(name: str, place: str) -> str:
-    """Our name for a split."""
-    if (split := SPLIT_NAMES.get(name.strip().lower())) is None:
+    """Our name for a split, which may go on, as train2017, val_set and test-dev do."""
+    first_word = re.split("[^a-z]", unicodedata.normalize("NFKC", name).strip().lower())[0]
+    if (split := SPLIT_NAMES.get(first_word)) is None:
         raise UserError(f"{place}: unknown split {name!r}. Use train, valid or test.")
     return split
 
@@ -65,3 +69,5 @@ class References:
     segmenter: Segmenter = ENGLISH
     vocabulary: Vocabulary | None = None
     """A DATA folder's."""
+    uncaptioned: Sequence[Example] = ()
+    """Those of a caption file that have no reference, so that a text for one is no mistake."""

@@ -1,28 +1,22 @@
 """A system's outputs: what `fairseq-generate` prints, or a caption file such as COCO's results."""
 
-import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from os.path import commonprefix
 from pathlib import Path
 
 from osct_plugin.errors import UserError, some_of
-from osct_plugin.notices import warn_counted
-from osct_plugin.sources.captions.discovery import read_rows
-from osct_plugin.sources.captions.parquet import is_parquet, read_parquet
-from osct_plugin.sources.captions.record import Columns, Row, checked, clean
+from osct_plugin.notices import Notices, warn_counted
+from osct_plugin.sources.captions.discovery import is_text, read_rows
+from osct_plugin.sources.captions.record import Columns, Row, as_plain_text, checked, clean
 from osct_plugin.sources.example import Example, References
 from osct_plugin.sources.image_names import coco_number, stem
 from osct_plugin.sources.pairing import pair_names
 from osct_plugin.sources.text_files import numbered_lines, read_text
-from osct_plugin.text.segmenters import Segmenter
 from osct_plugin.text.vocabulary import Vocabulary
-
-logger = logging.getLogger(__name__)
 
 _HYPOTHESIS = re.compile(r"H-(\d+)\t[^\t]*(?:\t(.*))?")
 _TARGET = re.compile(r"^T-(\d+)\t(.*)", re.MULTILINE)
@@ -59,9 +53,9 @@ class HypothesisFile:
         is_references = (
             references is not None and references.exists() and path.exists() and path.samefile(references)
         )
-        self._columns = Columns(columns.image, column, of_system=True)
-        self._text = "" if is_parquet(path) else read_text(path, columns.encoding if is_references else None)
-        self.is_from_other_data = False
+        encoding, sheet = (columns.encoding, columns.sheet) if is_references else (None, None)
+        self._columns = Columns(columns.image, column, of_system=True, sheet=sheet)
+        self._text = read_text(path, encoding) if is_text(path) else ""
         self.by_row = re.search(r"^H-\d+\t", self._text, re.MULTILINE) is not None
         """Whether this is `fairseq-generate` output, which numbers images by their row in a split."""
         footer = _FOOTER.search(self._text)
@@ -69,8 +63,7 @@ class HypothesisFile:
 
     def texts(self, references: References) -> Texts:
         """Each example's text, by its id."""
-        examples = references.images
-        captions = self._generated(references) if self.by_row else self._listed(examples)
+        captions = self._generated(references) if self.by_row else self._listed(references)
         if not captions:
             raise UserError(f"{self.path} holds no captions. Check the path.")
         empty = [key for key, text in captions.items() if not text]
@@ -87,12 +80,10 @@ class HypothesisFile:
             self._refuse_repeats(repeated, "rows")
         known = [(text, references.images[ids[int(row)]]) for row, text in targets if int(row) < len(ids)]
         known = [(text, example) for text, example in known if example.references]
-        if not all(_shows(text, example.references[0], references.segmenter) for text, example in known):
-            self.is_from_other_data = True
-            logger.warning(
-                "The T- lines of %s are not these references, so its scores may be meaningless. "
-                "Was it generated from another DATA folder or split?",
-                self.path,
+        if not all(_shows(text, example.references[0], references) for text, example in known):
+            raise UserError(
+                f"{self.path} was generated from other data: its T- lines are not these references. "
+                "Give the DATA folder and --split that it came from, or generate it again."
             )
         captions: dict[str, str] = {}
         for number, line in numbered_lines(self._text):
@@ -110,11 +101,13 @@ class HypothesisFile:
         """Whether each time that the row's T- line comes, the same best text follows it."""
         return len({*re.findall(rf"^T-{row}\t(.*)\nH-{row}\t[^\t\n]*(.*)", self._text, re.MULTILINE)}) == 1
 
-    def _listed(self, references: Mapping[str, Example]) -> dict[str, str]:
-        rows, examples = self._rows(), list(references.values())
+    def _listed(self, references: References) -> dict[str, str]:
+        rows = as_plain_text(self._rows(), Notices())
+        examples = [*references.images.values(), *references.uncaptioned]
         # `osct caption` knows an array of features by its file.
         namings = [[re.sub(r"\.np[yz]$", ".jpg", clean(row.id)) for row in rows]]
         namings += [[clean(str(row.study)) for row in rows]] if all(row.study for row in rows) else []
+        namings += [["+".join(row.files) for row in rows]] if all(row.files for row in rows) else []
         pairing = max(
             (pair_names(names, examples) for names in namings), key=lambda found: sum(map(bool, found))
         )
@@ -132,29 +125,32 @@ class HypothesisFile:
                 )
             texts[examples[position].id].update(checked(text, row.place) for text in row.captions or [""])
         self._refuse_repeats([key for key, found in texts.items() if len(found) > 1], "images")
-        return {key: found.pop() for key, found in texts.items()}
+        unscored = [key for key in texts if key not in references.images]
+        warn_counted(
+            f"{self.path} has texts for COUNT image(s) with no reference, which are not scored", unscored
+        )
+        return {key: found.pop() for key, found in texts.items() if key in references.images}
 
     def _rows(self) -> list[Row]:
-        read = (
-            partial(read_parquet, self.path)
-            if is_parquet(self.path)
-            else partial(read_rows, self._text, self.path)
-        )
         if self._columns.image:
             with suppress(UserError):
-                return list(read(self._columns))
-        return list(read(replace(self._columns, image=None)))
+                return list(read_rows(self.path, self._columns, self._text))
+        return list(read_rows(self.path, replace(self._columns, image=None), self._text))
 
     def _refuse_repeats(self, repeated: list[str], what: str) -> None:
         if repeated:
             raise UserError(f"{self.path} repeats these {what}: {some_of(repeated)}. Keep one text for each.")
 
 
-def _shows(target: str, reference: str, segmenter: Segmenter) -> bool:
+def _shows(target: str, reference: str, references: References) -> bool:
     """Whether a T- line is this reference, which fairseq prints cut and with its unknown words masked."""
+    vocabulary = references.vocabulary
+    segmenter = vocabulary.segmenter if vocabulary else references.segmenter
     pairs = zip(target.split(), segmenter.tokens(reference), strict=False)
-    as_words = all(shown in (token, "<<unk>>") for shown, token in pairs)
-    return as_words or "".join(reference.split()).startswith("".join(target.split()).rstrip("\ufffd"))
+    if all(shown in (token, "<<unk>>") for shown, token in pairs):
+        return True
+    spelt = vocabulary.spell(vocabulary.encode(reference)) if vocabulary else reference
+    return "".join(spelt.split()).startswith("".join(target.split()).rstrip("\ufffd"))
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:

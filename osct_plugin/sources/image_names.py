@@ -1,20 +1,49 @@
 """Finding the photo, or the features, that a caption file names."""
 
+import logging
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from urllib.parse import unquote
+
+import regex
 
 from osct_plugin.errors import UserError, some_of
 
-_PHOTO_SUFFIX = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|avif|p[pgn]m|hei[cf])\s*$", re.IGNORECASE)
+logger = logging.getLogger(__name__)
+
+PHOTO_SUFFIX = r"\.(?:jpe?g|jpe|jf?if|mpo|jp2|a?png|webp|bmp|gif|tiff?|avif|p[bpgn]m|hei[cf]|hif)"
+ARCHIVES = (".tar", ".tgz", ".gz", ".zip")
+_ENDS_AS_PHOTO = re.compile(rf"{PHOTO_SUFFIX}\s*$", re.IGNORECASE)
+_URL = re.compile(r"(?:[a-z][a-z0-9]+:)?//|www\.", re.IGNORECASE)
+_ELSEWHERE = re.compile(rf"{_URL.pattern}|[/\\~]|[a-z]:[/\\]|\.\.[/\\]", re.IGNORECASE)
+_BETWEEN_NAMES = regex.compile(
+    rf"(?i)(?=[\s,;|])(?<![\s,;|])(?:(?<={PHOTO_SUFFIX})(?: \(https?://\S*?\))?[\s,;|]*|[\s,;|]+(?=https?://))"
+)
+"""What follows an extension or comes before a URL. Airtable writes a link in brackets there."""
+_UPLOAD_PREFIX = re.compile(r"(/upload/\d+/)[0-9a-f]{8}-")
+"""What Label Studio puts before a photo's own name."""
 
 
 def is_photo(name: str) -> bool:
-    return _PHOTO_SUFFIX.search(name) is not None
+    return _ENDS_AS_PHOTO.search(name) is not None
+
+
+def is_elsewhere(name: str) -> bool:
+    """Whether it is a URL, or a path that may be another machine's."""
+    return _ELSEWHERE.match(name) is not None
+
+
+def split_names(cell: str) -> list[str]:
+    """The photos that a cell lists, as in "front.jpg, back.jpg". Any other comma is part of a name."""
+    names = [*filter(None, _BETWEEN_NAMES.split(cell.strip()))]
+    if len(names) < 2:
+        return names
+    return names if all(_URL.match(name) or is_photo(portable(name)) for name in names) else [cell]
 
 
 def files_below(root: Path) -> list[Path]:
@@ -29,12 +58,17 @@ def files_below(root: Path) -> list[Path]:
 
 
 def portable(name: str) -> str:
-    """macOS stores accents in file names decomposed, and Windows writes its own slashes."""
+    """macOS stores accents decomposed, Windows writes its own slashes, and a URL may end in a query."""
+    address, _, query = name.partition("?")
+    if is_photo(address.partition("#")[0]) or (_URL.match(name) and not is_photo(query)):
+        name = address.partition("#")[0]
+    elif is_elsewhere(name) and is_photo(query):
+        name = f"{address}/{unquote(query.rpartition('=')[2])}"
     return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
 
 
 def bare(name: str) -> str:
-    return _PHOTO_SUFFIX.sub("", portable(name))
+    return _ENDS_AS_PHOTO.sub("", portable(name))
 
 
 def stem(name: str) -> str:
@@ -67,28 +101,76 @@ def find_images(root: Path, names: Sequence[str], split_folders: Collection[str]
         return grouped(paths, lambda path: fold("/".join(path.split("/")[-parts:])))
 
     def ending_in(tail: str) -> list[int]:
-        found = (by_tail(tail.count("/") + 1, fold).get(fold(tail)) for fold in (str, str.lower))
-        return next(filter(None, found), [])
+        parts = tail.count("/") + 1
+        for fold in (str, _loosely):
+            if found := by_tail(parts, fold).get(fold(tail)):
+                return found
+        if is_photo(tail):
+            return []
+        fold = bare if parts > 1 else coco_number
+        groups = by_tail(parts, fold)
+        found = groups.get(fold(tail)) or groups.get(fold(unquote(tail)), [])
+        return [row for row in found if is_photo(paths[row])]
 
-    def find(name: str) -> Path | None:
+    def find(name: str) -> tuple[Path | None, int]:
+        """The file, and how many of the name's last parts lead to it."""
         wanted = portable(name)
+        parts = wanted.split("/")
         if os.path.isfile(root / wanted):  # noqa: PTH113 (pathlib would raise on a name that is too long)
-            return root / wanted
-        found, (top, _, rest) = ending_in(wanted), wanted.partition("/")
-        if not found and not rest and not is_photo(wanted):
-            found = [
-                row for row in by_tail(1, coco_number).get(coco_number(wanted), []) if is_photo(paths[row])
-            ]
-        elif not found and re.match("/|[A-Za-z]:/|https?://", wanted):
-            # An absolute path may be another machine's.
-            found = ending_in(wanted.rpartition("/")[2])
-        elif not found and rest and top.lower() in split_folders:
+            return root / wanted, len(parts)
+        tails = [wanted]
+        if is_elsewhere(name):
+            tails += ["/".join(parts[start:]) for start in range(1, len(parts))]
+            tails.append(_UPLOAD_PREFIX.sub(r"\1", wanted).rpartition("/")[2])
+        tail = next(filter(ending_in, tails), wanted)
+        found = ending_in(tail)
+        if not found and len(parts) > 1 and parts[0].lower() in split_folders:
             # A split's captions may name photos further down its folder, or in one that all splits share.
-            others = {*split_folders} - {top.lower()}
-            found = [row for row in ending_in(rest) if not others & {*files[row].relative_to(root).parts}]
+            others = {*split_folders} - {parts[0].lower()}
+            found = ending_in("/".join(parts[1:]))
+            found = [row for row in found if not others & {*files[row].relative_to(root).parts}]
         if len(found) > 1:
             listed = some_of([files[row] for row in found])
             raise UserError(f"{name} could be any of {listed}. Narrow the search with --images.")
-        return files[found[0]] if found else None
+        return files[found[0]] if found else None, tail.count("/") + 1
 
-    return [find(name) for name in names]
+    located = _unshared({name: find(name) for name in dict.fromkeys(names)})
+    if names and not any(located.values()):
+        _suggest_remedy(root, files)
+    return [located[name] for name in names]
+
+
+def _loosely(name: str) -> str:
+    return unicodedata.normalize("NFC", unquote(name)).lower()
+
+
+def _unshared(matches: Mapping[str, tuple[Path | None, int]]) -> dict[str, Path | None]:
+    """Of the URLs or paths that end in one file's name, the file belongs to that which fits it furthest."""
+    located = {name: file for name, (file, _) in matches.items()}
+    claims = defaultdict(list)
+    for name, (file, parts) in matches.items():
+        if file and is_elsewhere(name):
+            claims[file].append((-parts, name))
+    for file, claimants in claims.items():
+        (best_fit, owner), *others = sorted(claimants)
+        for fit, name in others:
+            if fit == best_fit:
+                raise UserError(
+                    f"{owner} and {name} both end in the name of {file}, so the photo cannot be told. "
+                    "Save each under a name of its own, and give those names in the caption file."
+                )
+            located[name] = None
+    return located
+
+
+def _suggest_remedy(root: Path, files: Sequence[Path]) -> None:
+    """Say where the photos may be, when not one of them has been found."""
+    near = [path for path in files if path.parent == root]
+    tables = [path.name for path in near if path.suffix.lower() in (".csv", ".tsv", ".xlsx")]
+    if archives := [path.name for path in near if path.suffix.lower() in ARCHIVES]:
+        logger.warning("If the photos are inside %s, unpack them first.", some_of(archives))
+    elif len(tables) > 1 and any(is_photo(path.name) for path in files):
+        logger.warning(
+            "If one of %s has the captions and another the photos' names, merge them on their id.",
+            some_of(tables),
+        )

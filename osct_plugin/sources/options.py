@@ -27,7 +27,25 @@ class CaptionOptions(Options):
     encoding: Annotated[
         str | None, Flag("of the captions, such as cp1250 (default: detected)", "NAME", group="captions")
     ] = None
+    sheet: Annotated[
+        str | None, Flag("the spreadsheet's sheet, if several have captions", "NAME", group="captions")
+    ] = None
+    sidecars: Annotated[
+        str | None,
+        Flag(
+            "whether the text file beside a photo is one text, or has one a line (default: by its layout)",
+            choices=("whole", "lines"),
+            group="captions",
+        ),
+    ] = None
 
     @property
     def columns(self) -> Columns:
-        return Columns(self.image_column, self.text_column, self.split_column, encoding=self.encoding)
+        return Columns(
+            self.image_column,
+            self.text_column,
+            self.split_column,
+            encoding=self.encoding,
+            sheet=self.sheet,
+            sidecars=self.sidecars,
+        )

@@ -17,12 +17,6 @@ from osct_plugin.notices import warn_counted
 
 logger = logging.getLogger(__name__)
 
-# With every encoding as a candidate, a few accents in a Western file would pass for Central European ones.
-_ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"),
-    *("cp1252", "cp1254", "cp1251", "cp1253", "cp1255", "cp1256", "gb18030", "big5", "cp932", "cp949"),
-)
-
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     (text,) = read_texts([path], encoding)
@@ -34,9 +28,7 @@ def read_texts(paths: Sequence[Path], encoding: str | None = None) -> list[str]:
     texts, guesses = [], []
     for path in paths:
         raw = _read_bytes(path)
-        name = (
-            encoding or chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
-        )
+        name = encoding or chardet.detect(raw, max_bytes=len(raw) + 1)["encoding"]
         texts.append(_decode(raw, name, path))
         if not (encoding or str(name).lower().startswith("utf") or texts[-1].isascii()):
             line = next(line for line in texts[-1].split("\n") if not line.isascii())

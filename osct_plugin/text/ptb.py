@@ -19,6 +19,8 @@ _PLAIN_FORMS = str.maketrans(
 )
 _UNPRINTABLE = regex.compile(r"[\p{Cc}\p{Cs}\p{Cf}\p{Variation_Selector}]")
 """These part words, as joiners and direction marks do in the Java tokeniser, and are no words themselves."""
+_CHUNK = regex.compile(r"\S{1,500}")
+"""The rules take quadratic time in a run without spaces, so one far longer than any word is cut."""
 BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
 _FUSED_WORDS = regex.compile(
     r"\b(?|(can)(not)|(gon|wan)(na)|(got)(ta)|(gim|lem)(me))(?![\w-])"
@@ -63,7 +65,7 @@ _RULES = [
 def tokenise(text: str) -> list[str]:
     """Split text into lower-case words and punctuation marks."""
     text = unicodedata.normalize("NFC", text).translate(_PLAIN_FORMS).replace("&amp;", "&")
-    chunks = _UNPRINTABLE.sub(" ", text).split()
+    chunks = _CHUNK.findall(_UNPRINTABLE.sub(" ", text))
     tokens: list[str] = []
     for chunk, following in zip(chunks, [*chunks[1:], ""], strict=False):
         tokens += _split_chunk(chunk, following if chunk.endswith(".") else "")

@@ -7,7 +7,8 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from pi_heif import register_heif_opener
+from PIL import ExifTags, Image, ImageFilter, ImageOps
 
 from osct_plugin import limits
 from osct_plugin.errors import UserError
@@ -17,7 +18,8 @@ HUGE = 25_000_000
 """Photos of more pixels are decoded one at a time, so that memory does not grow with the cores."""
 _ONE_HUGE_PHOTO = threading.Lock()
 # Pillow knows more formats, and would run Ghostscript on one of them.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
+register_heif_opener()
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
@@ -47,18 +49,31 @@ def upright_rgb(stored: Image.Image, in_place: bool = False) -> Image.Image:
     if in_place:
         ImageOps.exif_transpose(stored, in_place=True)
     image = stored if in_place else ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I"):
-        # Pillow would clip the values, not scale them. Scanners often fill only 12 of the 16 bits.
-        values = np.asarray(image)
-        if values.min() < 0 or values.max() >= 2**16:
-            raise ValueError("its pixels are beyond 16 bits")
-        bits = next(bits for bits in (8, 12, 16) if values.max() < 2**bits)
-        image = Image.fromarray((values >> (bits - 8)).astype(np.uint8))
-    if image.mode == "F":
-        raise ValueError("its pixels are floats, which have no fixed range")
+    if image.mode.startswith(("I", "F")):
+        image = _in_eight_bits(image)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, _background(image)), image)
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _in_eight_bits(deep: Image.Image) -> Image.Image:
+    """Scanners fill any number of a file's bits, so the brightest value is white. Pillow would clip them."""
+    values = np.nan_to_num(np.array(deep, dtype=np.float32), copy=False, posinf=0, neginf=0)
+    black, white = min(values.min(), 0), max(values.max(), 1 if deep.mode == "F" else 255)
+    values -= black
+    values *= 255 / (white - black)
+    return Image.fromarray(values.round().astype(np.uint8))
+
+
+def _background(image: Image.Image) -> str:
+    """White, as on a page, unless much of the outline would vanish in it. Grey shows black and white."""
+    alpha = image.getchannel("A")
+    if alpha.getextrema()[0] == 255:
+        return "white"
+    beside_clear = np.asarray(alpha.filter(ImageFilter.MinFilter(3))) < 128
+    outline = np.asarray(image.convert("L"))[beside_clear & (np.asarray(alpha) >= 128)]
+    return "grey" if 4 * np.count_nonzero(outline > 230) > outline.size else "white"
 
 
 def pixels_of(photo: Image.Image, side: int | None) -> np.ndarray:

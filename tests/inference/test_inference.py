@@ -114,6 +114,18 @@ def test_one_unreadable_photo_is_named_and_loses_no_other(alone, tmp_path):
     assert "Cannot read the image b.png" in result.stderr
 
 
+def test_a_folders_other_files_are_counted_and_names_are_printed_as_they_are(alone, tmp_path, capsys, caplog):
+    screenshot = tmp_path / "Screenshot at 9.41\u202fAM.png"
+    for path in (screenshot, tmp_path / "two\nlines.png"):
+        shutil.copy(alone.photos[0], path)
+    (tmp_path / "logo.svg").write_text("<svg/>")
+    capsys.readouterr()
+    osct("caption", alone.model, tmp_path)
+    names = [line.split("\t")[0] for line in capsys.readouterr().out.splitlines()]
+    assert names == [str(screenshot), f"'{tmp_path}/two\\nlines.png'"]
+    assert "Passed over 1 file(s)" in caplog.text and "logo.svg" in caplog.text
+
+
 def test_a_model_of_imported_features_says_why_and_takes_features(alone, tmp_path, capsys):
     (tmp_path / "c.csv").write_text("id,caption\n" + "".join(f"{n},A cat and a dog\n" for n in range(9)))
     (folder := tmp_path / "features").mkdir()

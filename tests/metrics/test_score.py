@@ -281,12 +281,13 @@ def test_a_run_folder_may_have_a_systems_name():
     assert short_names([Path("runs/rl/xe/out.txt"), Path("runs/rl/rl/out.txt")]) == ["xe", "rl"]
 
 
-def test_output_generated_from_other_images_is_noticed(score, animals, caplog):
+def test_output_generated_from_other_images_is_refused(score, animals):
     first = " ".join(model_tokens(DataFolder(animals).examples("test")[0].references[0])[1:3])
-    score(f"T-0\t<<unk>> {first}\nH-0\t-1\ta\n", "--metrics", "BLEU", references=animals)
-    assert "another DATA folder" not in caplog.text
-    score("T-0\ta zebra .\nH-0\t-1\ta\n", "--metrics", "BLEU", references=animals)
-    assert "another DATA folder" in caplog.text
+    assert (
+        score(f"T-0\t<<unk>> {first}\nH-0\t-1\ta\n", "--metrics", "BLEU", references=animals)["images"] == 1
+    )
+    with pytest.raises(UserError, match="generated from other data"):
+        score("T-0\ta zebra .\nH-0\t-1\ta\n", "--metrics", "BLEU", references=animals)
 
 
 def test_a_mistake_is_one_message():

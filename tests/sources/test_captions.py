@@ -13,7 +13,10 @@ from osct_plugin.sources.captions.discovery import read_captions
 from osct_plugin.sources.captions.record import Columns
 from osct_plugin.sources.example import Example
 
-CAPTIONS = {"a.jpg": ["A café “au lait” on a table.", "NA"], "007.jpg": ["A naïve dog’s bowl"]}
+CAPTIONS = {
+    "a.jpg": ["A café “au lait” on a table.", "NA"],
+    "007.jpg": ["The dog’s bowl is on the floor of the café, and it’s full of water."],
+}
 
 
 def as_flickr(captions):
@@ -66,6 +69,9 @@ def read(source):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\n\n"])
 def test_files_as_people_save_them(tmp_path, name, encoding, line_end):
+    if (encoding, line_end) == ("cp1252", "\r"):
+        # The Macs that ended lines so had their own encoding.
+        encoding = "mac_roman"
     (tmp_path / name).write_bytes(WRITERS[name](CAPTIONS).replace("\n", line_end).encode(encoding))
     assert read(tmp_path / name) == read(tmp_path) == CAPTIONS
 
@@ -76,7 +82,9 @@ TEXTS = st.text("aé你 #,;\"'\\{[|\u2028", min_size=1).map(lambda text: f"A{tex
 @pytest.mark.parametrize("name", WRITERS)
 @given(
     st.dictionaries(
-        st.from_regex(r"[a0\[][a0 ]{0,3}\.jpg", fullmatch=True), st.lists(TEXTS, min_size=1), min_size=1
+        st.from_regex(r"[a0\[][a0 ]{0,3}\.jpg", fullmatch=True),
+        st.lists(TEXTS, min_size=1, unique=True),
+        min_size=1,
     )
 )
 def test_captions_come_back_as_written(tmp_path_factory, name, captions):
@@ -116,8 +124,10 @@ def test_a_number_and_its_text_are_one_coco_id(tmp_path):
         ("c.csv", "Bild,Unterschrift\na.jpg,Katze\n", "found 'Bild', 'Unterschrift'.*--image-column"),
         ("c.csv", "image,caption,split\na,A,train\na,B,test\n", "line 3: a is in test and in train"),
         ("c.csv", f"image,caption\na,{'word ' * 2001}\n", "line 2: a caption is past the limit"),
-        ("c.csv", f"image,caption\na,{'a-' * 300}\n", "line 2: a caption is past the limit"),
-        ("c.xlsx", "PK\3\4\0\0", "is not text"),
+        ("c.csv", f"image,caption\na,{'a-' * 25_001}\n", "line 2: a caption is past the limit"),
+        ("c.xlsx", "PK\3\4\0\0", "as a spreadsheet"),
+        ("c.docx", "PK\3\4\0\0", "is not text"),
+        ("c.csv.gz", "", "Unpack it"),
         ("c.json", "<html>Not found</html>", "is not JSON"),
         ("c.json", '{"a.jpg": "A cat", "a.jpg": "A dog"}', '"a.jpg" twice'),
         ("c.json", '[{"image": "a", "text": "A"}, {"image": "b"}]', 'entry 2 has no "text"'),
@@ -133,7 +143,7 @@ def test_a_number_and_its_text_are_one_coco_id(tmp_path):
         ("c.json", '{"images": [{"id": 1}], "annotations": [{"image_id": 1}]}', 'no usable "caption"'),
         ("c.json", '{"images": [{"id": 1}, {"id": "1"}], "annotations": []}', "twice: 1"),
         ("c.jsonl", '{"file_name": "a", "text": "A", "split": "tst"}', "line 1: unknown split 'tst'"),
-        ("c.jsonl", '{"file_name": "a", "captions": [null]}', "not text"),
+        ("c.jsonl", '{"file_name": "a", "captions": [42]}', "not text"),
     ],
     ids=lambda value: value[:20],
 )
@@ -209,7 +219,7 @@ def test_radiology_reports_listed_by_split(tmp_path, caplog):
 def test_sidecar_files(tmp_path, caplog):
     files = {
         "train/a.JPG": "",
-        "train/a.txt": "A café\r\n\r\nA cup",
+        "train/a.txt": "A café\r\nA cup\r\n\r\n",
         "val/captions.png": "",
         "val/captions.txt": "A boy with €5",
     }

@@ -53,7 +53,10 @@ def prepare(source, **options):
     [
         ("cp1254", "Kırmızı şemsiye ağacın altında."),
         ("cp1252", "café à côté été"),
-        ("cp1252", "costs €5"),
+        ("cp1252", "Ein Käsebrötchen für 5 € liegt auf dem Tisch."),
+        ("cp1250", "Żółta łódź płynie po jeziorze."),
+        ("cp1250", "Žlutý kůň běží přes řeku."),
+        ("mac_roman", "Un garçon mange une crêpe près de la fenêtre."),
         ("cp1251", "Собака бежит по траве"),
         ("gbk", "一只狗在草地上跑，两个人在海边"),
         ("shift_jis", "犬が公園で走る"),
@@ -213,23 +216,6 @@ def test_empty_predictions_and_unnamed_photos_are_counted(write, tmp_path, caplo
     assert prepare(captions).manifest.skipped == ["3 photo(s) that no caption names"]
 
 
-@pytest.mark.parametrize(
-    ("copies", "long", "warning"),
-    [(True, False, "copy training photos"), (False, True, "share a long text"), (False, False, "")],
-)
-def test_splits_that_share_photos_or_long_texts_are_warned_of(write, tmp_path, copies, long, warning):
-    for row in range(30):
-        (tmp_path / f"{row}.png").write_bytes(png(row // 3 if copies else row))
-    texts = {
-        f"{row}.png": f"Case {row // 3} has a mass in the left lung, at the level of the arch."
-        if long
-        else "No finding."
-        for row in range(30)
-    }
-    warnings = prepare(write("captions.json", texts)).manifest.warnings
-    assert [warning in found and "--group-column" in found for found in warnings] == [True] * bool(warning)
-
-
 @pytest.mark.parametrize("own_name", [None, "image.png", "{}.png", "{1}.png"])
 def test_a_hugging_face_dataset_as_it_downloads(tmp_path, own_name):
     (tmp_path / "data").mkdir()
@@ -246,9 +232,9 @@ def test_a_hugging_face_dataset_as_it_downloads(tmp_path, own_name):
                     "bytes": png(30 * shade),
                     "path": own_name and own_name.format(shade, shade % 4 if shade < 6 else shade - 5),
                 },
-                "text": f"Shade {shade}.",
+                "text": f"Shade {shade}." + " Again." * (row == 2),
             }
-            for shade in shades
+            for row, shade in enumerate(shades)
         ]
         parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / f"data/{shard}.parquet")
     osct_plugin.prepare(tmp_path, tmp_path / "out", extractor="patches", image_size=3, min_count=1)

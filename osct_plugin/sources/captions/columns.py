@@ -2,133 +2,83 @@
 
 import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
-from osct_plugin.errors import UserError, some_of
+from osct_plugin.errors import UserError, require, some_of
+from osct_plugin.sources.captions.cells import (
+    ANSWER_NAMES,
+    FILE_NAMES,
+    TEXT_NAMES,
+    URL_NAMES,
+    field_at,
+    named,
+    parsed,
+    photos_in,
+    plain,
+    texts_in,
+    turns_in,
+)
+from osct_plugin.sources.captions.embedded import is_embedded
+from osct_plugin.sources.captions.layout import Layout, Record
 from osct_plugin.sources.captions.record import Columns, Row
+from osct_plugin.sources.image_names import is_photo, portable
 
 logger = logging.getLogger(__name__)
 
-# The usual names, without case or punctuation. A name in an earlier group wins.
-_FILE = (
-    "filename imagefile imagefilename imagename imagepath imgname imgpath",
-    "image img photo picture file filepath",
-    "path",
-    "images imgs photos files filenames imagefiles imagenames imagepaths paths",
-)
-_URL = ("url imageurl",)
-_ID = ("imageid", "cocoid", "imgid photoid")
-_STUDY = ("id uid studyid caseid",)
-_LAST_RESORT = (*_STUDY, "name")
-_TEXT = (
-    "caption captions",
-    "text texts sentence sentences description descriptions paragraph alttext report findings impression",
-    "comment raw",
-)
+GENERAL_IDS = ("id uid studyid caseid",)
+_IDS = ("imageid", "cocoid", "imgid photoid")
+_LAST_RESORT = (*GENERAL_IDS, "name")
 _PREDICTED = (
-    "prediction predictions pred predictedcaption hypothesis hypotheses generated generatedcaption output"
+    "prediction predictions pred predictedcaption hypothesis hypotheses generated generatedcaption output "
+    "generatedtext response"
 )
-_SPLIT = ("split", "subset partition")
+_SPLITS = ("split", "subset partition")
+SAMPLE = 100
+"""How many filled cells tell what a column of an unusual name holds."""
 
 
-def is_flagged(record: Mapping[str, Any]) -> bool:
-    """VizWiz marks the captions that are spam, or a stock sentence, and its own tools leave them out."""
-    return any(
-        str(record.get(name)).strip().lower() in ("true", "1") for name in ("is_rejected", "is_precanned")
-    )
+def read_records(records: Sequence[Record], place: str, chosen: Columns) -> list[Row]:
+    for record in records:
+        if not isinstance(record.cells, dict):
+            raise UserError(f"{record.place} is not an object with an image and a caption. Mend it.")
+    # A table's empty rows become such records when it is converted.
+    records = [one for one in records if any(cell not in (None, "") for cell in one.cells.values())]
+    if not records:
+        return []
+    try:
+        for flag in filter(None, (chosen.image, chosen.text, chosen.split)):
+            _add_nested_column(records, flag)
+        layout = _find_layout(records, place, chosen)
+        rows = [*map(layout.row, records)]
+    except RecursionError as error:
+        raise UserError(f"{place} nests its lists or objects too deeply. Check the path.") from error
+    if not any(row.captions for row in rows):
+        _refuse_unknown_fields(records, layout.texts[0], chosen)
+    return rows
 
 
-def plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name).casefold()
+def text_columns(names: Sequence[str], chosen: Columns) -> list[str]:
+    if chosen.text:
+        wanted = [plain(chosen.text)]
+        return named(names, wanted) or named(names, wanted, numbered=True)
+    usual = (_PREDICTED, *TEXT_NAMES) if chosen.of_system else (*TEXT_NAMES, "reference references")
+    return named(names, (*usual, *ANSWER_NAMES), numbered=True)
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Positions among a row's cells."""
-
-    id: int
-    texts: Sequence[int]
-    file: int | None = None
-    url: int | None = None
-    split: int | None = None
-    study: int | None = None
-
-    def row(self, cells: Sequence[Any], place: str, fields: Mapping[str, Any]) -> Row:
-        files = [] if self.file is None else _names(cells[self.file], place)
-        if not files and self.url is not None and cells[self.url]:
-            files = [str(cells[self.url]).partition("?")[0].rpartition("/")[2]]
-        values = [cells[column] for column in self.texts]
-        # Among caption_1 to caption_5, an empty one is just an image with fewer.
-        values = [value for value in values if value] or values[:1]
-        captions = [text for value in values for text in _captions(value, place)]
-        split = None if self.split is None or cells[self.split] is None else str(cells[self.split])
-        key = "+".join(files) if files and self.id == self.file else _name(cells[self.id], place)
-        study = None if self.study is None else cells[self.study]
-        flagged = is_flagged(fields)
-        return Row(
-            place,
-            key,
-            captions,
-            files,
-            split,
-            fields,
-            str(study) if isinstance(study, (int, str)) else None,
-            flagged,
-        )
-
-    def other_names(self, names: Sequence[str]) -> list[str]:
-        used = {self.id, self.file, self.split, *self.texts}
-        return [name for column, name in enumerate(names) if column not in used and plain(name)]
-
-
-def find_layout(
-    names: Sequence[str], chosen: Columns, place: str, nested: Collection[str] = ()
-) -> Layout | None:
-    """The layout under this header, or `None` if it lacks an image or a text column."""
-    keys = [*map(plain, names)]
-    usual = (_PREDICTED, *_TEXT) if chosen.of_system else (*_TEXT, "reference references")
-    if chosen.text and plain(chosen.text) in keys:
-        texts = _matching(keys, [plain(chosen.text)])
-    else:
-        texts = _matching([key.rstrip("0123456789") for key in keys], _groups(chosen.text, usual))
-    if not texts:
-        # A nested field, such as Description.Caption, goes by its last part when no plain one fits.
-        leaves = [plain(name.rpartition(".")[2]) if name in nested else "" for name in names]
-        texts = _matching(leaves, _groups(chosen.text, usual))
-    file = _matching(keys, _groups(chosen.image, _FILE))
-    url = [] if chosen.image else _matching(keys, _URL)[:1]
-    key = file if chosen.image else _matching(keys, _ID) or file or _matching(keys, _LAST_RESORT) or url
-    if not (texts and key):
-        return None
-    split = _matching(keys, _groups(chosen.split, _SPLIT))
-    if chosen.split and not split:
-        raise UserError(
-            f"{place} has no column {chosen.split!r}, only {_listed(names)}. Check --split-column."
-        )
-    kinds_of_text = {keys[column].rstrip("0123456789"): column for column in texts}.values()
-    for flag, found in (("image", file), ("image", key), ("text", kinds_of_text), ("split", split)):
-        if len(found) > 1:
-            option = "hypothesis" if chosen.of_system and flag == "text" else flag
-            raise UserError(
-                f"{place}: any of {_listed([names[at] for at in found])} could be the {flag}. "
-                f"Choose one with --{option}-column."
-            )
-    study = _matching(keys, _STUDY) if key == file and not chosen.image else []
-    layout = Layout(key[0], texts, *(next(iter(found), None) for found in (file, url, split, study)))
-    if others := layout.other_names(names):
-        taken = _listed([names[column] for column in (*key, *texts)])
-        logger.info("%s: images and captions are read from %s, and not %s.", place, taken, _listed(others))
-    return layout
+def is_header(names: Sequence[str], chosen: Columns) -> bool:
+    """Whether these name both an image column and a text column."""
+    usual = (*_IDS, *FILE_NAMES, *_LAST_RESORT, *URL_NAMES)
+    images = named(names, [plain(chosen.image)]) if chosen.image else named(names, usual, numbered=True)
+    return bool(images and text_columns(names, chosen))
 
 
 def no_layout(names: Sequence[str], chosen: Columns, place: str) -> UserError:
-    flags = "--hypothesis-column" if chosen.of_system else "--text-column"
     return UserError(
         f"{place}: expected an image column such as {chosen.image or 'file_name'!r} and a text column "
         f"such as {chosen.text or 'caption'!r}, but found {_listed(names)}. "
-        f"Name them with --image-column and {flags}. A table with no header line needs one."
+        f"Name them with --image-column and {_text_flag(chosen)}. A table with no header line needs one."
     )
 
 
@@ -139,39 +89,140 @@ def no_ids(place: object) -> UserError:
     )
 
 
-def _groups(chosen: str | None, usual: Sequence[str]) -> Sequence[str]:
-    return [plain(chosen)] if chosen else usual
+def _find_layout(records: Sequence[Record], place: str, chosen: Columns) -> Layout:
+    names = [*dict.fromkeys(name for record in records for name in record.cells)]
+
+    def only(found: Sequence[str], holds: str, flag: str) -> str | None:
+        """Numbered columns, such as caption_1 and caption_2, count as one."""
+        require(
+            len({plain(name).rstrip("0123456789") for name in found}) < 2,
+            f"{place}: any of {_listed(found)} could be the {holds}. Choose one with {flag}.",
+        )
+        return found[0] if found else None
+
+    texts = text_columns(names, chosen)
+    if not (texts or chosen.text):
+        texts = [name for name in names if _holds_texts(records, name)]
+    split = named(names, [plain(chosen.split)] if chosen.split else _SPLITS)
+    files, urls, ids = _image_columns(records, names, texts, place, chosen.image)
+    if not (texts and (files or urls or ids)):
+        raise no_layout(names, chosen, place)
+    if chosen.split and not split:
+        raise UserError(
+            f"{place} has no column {chosen.split!r}, only {_listed(names)}. Check --split-column."
+        )
+    only(texts, "text", _text_flag(chosen))
+    only(files, "image", "--image-column")
+    studies = [] if ids or chosen.image else named(names, GENERAL_IDS)
+    taken = [*dict.fromkeys([*(ids or files or urls), *texts])]
+    if others := [name for name in names if name not in (*taken, *files, *split)]:
+        logger.info(
+            "%s: images and captions are read from %s, and not %s.", place, *map(_listed, (taken, others))
+        )
+    key, split_column = only(ids, "image", "--image-column"), only(split, "split", "--split-column")
+    return Layout(texts, files, urls, key, split_column, next(iter(studies), None))
 
 
-def _matching(keys: Sequence[str], groups: Sequence[str]) -> list[int]:
-    found = ([column for column, key in enumerate(keys) if key in group.split()] for group in groups)
-    return next(filter(None, found), [])
+def _image_columns(
+    records: Sequence[Record], names: Sequence[str], texts: Sequence[str], place: str, flag: str | None
+) -> tuple[list[str], list[str], list[str]]:
+    """The columns of file names, of URLs and of ids."""
+    if flag:
+        return named(names, [plain(flag)]), [], []
+    files = named(names, FILE_NAMES, numbered=True)
+    urls, ids, general = named(names, URL_NAMES)[:1], named(names, _IDS), named(names, _LAST_RESORT)
+    studies = named(names, GENERAL_IDS)
+    if files and studies and not ids and _describes_images(records, files[0], studies[0], place):
+        files = []
+    if not (files or urls):
+        chats = [name for name in names if _holds_photos(records, name, in_chats=True)]
+        found = [name for name in names if name not in texts and _holds_photos(records, name)]
+        if chats or not (ids or general):
+            files = chats or found
+        elif len(found) == 1:
+            urls = found
+    if ids or files or not general:
+        return files, urls, ids
+    # An id that only numbers the rows would part a photo's captions.
+    photos = {tuple(record.photos(urls)) for record in records}
+    numbers_rows = () not in photos and len(photos) < len({str(one.cells.get(general[0])) for one in records})
+    return files, urls, [] if numbers_rows else general
+
+
+def _describes_images(records: Sequence[Record], column: str, study: str, place: str) -> bool:
+    """Whether a column such as "image" holds a kind, as in "Chest, two views", that several studies share."""
+    pairs = {(str(one.cells.get(study)), "+".join(one.photos([column]))) for one in records}
+    kinds = [kind for _, kind in pairs if kind]
+    if len({*kinds}) == len(kinds) or any(_is_file(kind) or "://" in kind for kind in kinds):
+        return False
+    if 2 * sum(len(kind.split()) > 2 for kind in kinds) > len(kinds):
+        return True
+    require(
+        all(re.search(r"\d", kind) for kind in kinds),
+        f"{place}: rows with different {study!r} share {column!r}, such as {min(kinds)!r}. "
+        f"Give --image-column {study} if each is an example of its own, "
+        f"or --image-column {column} if that names their photo.",
+    )
+    return False
+
+
+def _holds_texts(records: Sequence[Record], column: str) -> bool:
+    values = [(value, place) for value, place in _sample(records, column) if _has_objects(value)]
+    try:
+        return any(any(texts_in(value, place)) for value, place in values)
+    except UserError:
+        return False
+
+
+def _holds_photos(records: Sequence[Record], column: str, in_chats: bool = False) -> bool:
+    try:
+        values = [one for one in _sample(records, column) if not in_chats or turns_in(*one)]
+        photos = [name for value, place in values for name in photos_in(value, place)]
+    except UserError:
+        if in_chats:
+            raise
+        return False
+    return bool(photos) and (in_chats or all(map(_is_file, photos)))
+
+
+def _sample(records: Sequence[Record], column: str) -> Iterator[tuple[Any, str]]:
+    for record in [record for record in records if record.cells.get(column)][:SAMPLE]:
+        with suppress(UserError):
+            yield parsed(record.cells[column], record.place), record.place
+
+
+def _has_objects(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and any(map(_has_objects, value)))
+
+
+def _is_file(name: str) -> bool:
+    return is_embedded(name) or is_photo(portable(name))
+
+
+def _add_nested_column(records: Sequence[Record], flag: str) -> None:
+    """A flag may name a field inside a cell, as Description.Caption or as Caption alone."""
+    if named({name for record in records for name in record.cells}, [plain(flag)]):
+        return
+    for place, cells, _ in records:
+        objects = [cells, *(cell for cell in cells.values() if isinstance(cell, dict))]
+        found = [field_at(one, flag.split("."), place) for one in objects]
+        if filled := [value for value in found if value is not None]:
+            cells[flag] = filled[0]
+
+
+def _refuse_unknown_fields(records: Sequence[Record], column: str, chosen: Columns) -> None:
+    for value, place in _sample(records, column):
+        entry = value[0] if isinstance(value, list) and value else value
+        if isinstance(entry, dict) and entry and not turns_in(value, place):
+            raise UserError(
+                f"{place}: {column!r} holds an object, with the fields {_listed([*entry])}. "
+                f"Choose the text with {_text_flag(chosen)} {column}.{next(iter(entry))}, or another of them."
+            )
+
+
+def _text_flag(chosen: Columns) -> str:
+    return "--hypothesis-column" if chosen.of_system else "--text-column"
 
 
 def _listed(names: Sequence[str]) -> str:
     return some_of([repr(name.strip()[:40]) for name in names], shown=8)
-
-
-def _names(value: Any, place: str) -> list[str]:
-    return [
-        _name(one, place) for one in (value if isinstance(value, list) else [value]) if one not in (None, "")
-    ]
-
-
-def _name(value: Any, place: str) -> str:
-    """An id or a file name, as text."""
-    if isinstance(value, dict):
-        # Hugging Face datasets export an image as its bytes and its path.
-        value = value.get("path")
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if type(value) not in (int, str):
-        raise UserError(f"{place} has no usable image, but {str(value)[:60]}. Give an id or a file name.")
-    return str(value)
-
-
-def _captions(value: Any, place: str) -> list[str]:
-    captions = value if isinstance(value, list) else ["" if value is None else value]
-    if not all(isinstance(caption, str) for caption in captions):
-        raise UserError(f"{place} has a caption that is not text: {str(value)[:60]}. Put it in quotes.")
-    return captions

@@ -2,30 +2,35 @@
 
 import logging
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
 from itertools import chain
 from pathlib import Path
 
 from osct_plugin.errors import UserError, require, some_of
 from osct_plugin.notices import Notices
-from osct_plugin.sources.captions.documents import read_json
-from osct_plugin.sources.captions.parquet import (
-    is_inside_parquet,
-    is_parquet,
-    read_parquet,
-    with_distinct_ids,
+from osct_plugin.sources.captions.documents import JSON_LINES, read_json
+from osct_plugin.sources.captions.embedded import is_embedded, with_distinct_ids
+from osct_plugin.sources.captions.parquet import read_parquet
+from osct_plugin.sources.captions.record import (
+    Columns,
+    Row,
+    as_plain_text,
+    clean,
+    gather,
+    with_study_ids,
+    without_repeats,
 )
-from osct_plugin.sources.captions.record import Columns, Row, clean, gather, with_study_ids
 from osct_plugin.sources.captions.sidecars import find_sidecars, read_sidecars
-from osct_plugin.sources.captions.tables import read_table
+from osct_plugin.sources.captions.tables import SPREADSHEETS, read_csv, read_spreadsheet
 from osct_plugin.sources.example import SPLIT_NAMES, Example
-from osct_plugin.sources.image_names import stem
+from osct_plugin.sources.image_names import ARCHIVES, is_elsewhere, stem
 from osct_plugin.sources.text_files import numbered_lines, parse_json, read_text
 
 logger = logging.getLogger(__name__)
 
-# In a folder, the first of these groups that has a file wins. Sidecar files come before the last.
+# In a folder, the first of these groups that has a file wins. Then come sidecar files, and other names.
 _USUAL_NAMES = (
     "metadata.jsonl metadata.csv metadata.parquet",
     "dataset_*.json",
@@ -33,7 +38,10 @@ _USUAL_NAMES = (
     "*token*.txt *.token",
     "captions*.json captions*.jsonl captions*.csv captions*.tsv captions*.txt results.csv",
 )
-_ANY_NAME = "*.csv *.tsv *.jsonl *.json *.parquet"
+_ANY_NAME = "*.csv *.tsv *.tab *.jsonl *.ndjson *.json *.parquet"
+_SHEETS = " ".join(f"[!~]*{suffix}" for suffix in SPREADSHEETS)
+"""Excel keeps a ~$ file beside one that is open."""
+_OTHER_NAMES = ("captions*.xlsx metadata.xlsx", "*.parquet", _ANY_NAME, _SHEETS)
 _SPLIT_LIST = re.compile(r"(?i)flickr_8k\.(train|dev|test)images\.txt|(train|val|test)_split\.json")
 _STARTS_AS_JSON = re.compile(r'\s*(\{\s*["\'}]|\[\s*[\[{\]]|[\[{]\s*$)')
 
@@ -49,19 +57,43 @@ def read_captions(
     notices.skip(
         "caption(s) that the dataset flags as rejected or canned", [row.id for row in rows if row.flagged]
     )
-    images = gather(rows)
+    notices.skip("row(s) with neither image nor caption", [row.place for row in rows if row.is_blank])
+    rows = [row for row in rows if not row.is_blank]
+    images = gather(without_repeats(as_plain_text(rows, notices), notices))
     require(any(image.references for image in images), f"{source} holds no captions. Check the path.")
     return images
 
 
-def read_rows(text: str, path: Path, chosen: Columns) -> Iterator[Row]:
-    """The rows of one file, whatever its format."""
+def is_text(path: Path) -> bool:
+    return path.suffix.lower() not in (".parquet", *SPREADSHEETS, *ARCHIVES)
+
+
+def read_rows(path: Path, chosen: Columns, text: str | None = None) -> Iterable[Row]:
+    """The rows of one file, whatever its format. `text` is its content, if that has been read."""
+    suffix = path.suffix.lower()
+    if suffix in ARCHIVES:
+        raise _packed(path)
+    if not is_text(path):
+        return read_spreadsheet(path, chosen) if suffix in SPREADSHEETS else read_parquet(path, chosen)
+    text = read_text(path, chosen.encoding) if text is None else text
     if not text.strip():
-        return iter(())
-    if not _STARTS_AS_JSON.match(text) and path.suffix.lower() not in (".json", ".jsonl"):
-        return read_table(text, path, chosen)
+        return []
+    if not _STARTS_AS_JSON.match(text) and suffix not in (".json", *JSON_LINES):
+        return read_csv(text, path, chosen)
     require(text.lstrip()[0] in "[{", f"{path} is not JSON: it starts with {text[:40]!r}. Check the file.")
     return read_json(text, path, chosen)
+
+
+def _packed(archive: Path) -> UserError:
+    if archive.suffix != ".tar":
+        return UserError(
+            f"{archive} is an archive. Unpack it, and name the file or the folder that it holds."
+        )
+    folder = shlex.quote(str(archive.parent.absolute()))
+    return UserError(
+        f"{archive} is a tar shard, which osct reads once it is unpacked. Run this, and then name {folder}: "
+        f'for f in {folder}/*.tar; do mkdir -p "${{f%.tar}}" && tar -xf "$f" -C "${{f%.tar}}"; done'
+    )
 
 
 def _folder_rows(source: Path, chosen: Columns, notices: Notices) -> Iterator[Row]:
@@ -82,9 +114,12 @@ def _folder_rows(source: Path, chosen: Columns, notices: Notices) -> Iterator[Ro
 
     files = next(filter(None, map(named, _USUAL_NAMES)), None)
     if not files and sidecars and (2 * len(sidecars) >= len(pairs) or not named(_ANY_NAME)):
-        logger.info("Reading the text file beside each photo, with a caption on each line.")
-        return read_sidecars(source, pairs, lone, chosen.encoding, notices)
-    files = files or named("*.parquet") or named(_ANY_NAME)
+        return read_sidecars(source, pairs, lone, chosen, notices)
+    files = files or next(filter(None, map(named, _OTHER_NAMES)), [])
+    # A shard's index has its name, and is of no use without the photos inside it.
+    shards = [path for path in named("*.tar") if not files or path.with_suffix(".parquet") in files]
+    if shards and not pairs:
+        raise _packed(shards[0])
     files = [path for path in files if path.parent == source] or files
     if not files:
         raise UserError(f"{source} has no caption file, and no text files beside photos. Name the file.")
@@ -99,7 +134,7 @@ def _folder_rows(source: Path, chosen: Columns, notices: Notices) -> Iterator[Ro
         "Name one, or keep just one for each split, as train.csv and test.csv.",
     )
     logger.info("Reading %s", some_of(files))
-    others = [path for path in named(_ANY_NAME) if path not in files]
+    others = [path for path in named(f"{_ANY_NAME} {_SHEETS}") if path not in files]
     unread = [path for path in others if not path.name.startswith(("instances", "person_"))]
     if lost := [path for path in unread if _split_in_name(path, source) not in (None, *splits)]:
         raise UserError(
@@ -120,21 +155,18 @@ def _without_shard(path: Path) -> Path:
 def _split_in_name(path: Path, source: Path) -> str | None:
     """As in train.csv, captions_val2017.json and test/metadata.jsonl."""
     words = re.findall("[a-z]+", path.stem.lower())
-    if path.parent.parent == source or (is_parquet(path) and source.is_dir() and path.parent != source):
+    if path.parent.parent == source or (
+        path.suffix == ".parquet" and source.is_dir() and path.parent != source
+    ):
         words.append(path.parent.name.lower())
     splits = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
     return splits.pop() if len(splits) == 1 else None
 
 
 def _file_rows(path: Path, source: Path, chosen: Columns) -> Iterator[Row]:
-    read = (
-        read_parquet(path, chosen)
-        if is_parquet(path)
-        else read_rows(read_text(path, chosen.encoding), path, chosen)
-    )
-    rows = with_study_ids(list(read))
-    has_photos_inside = any(is_inside_parquet(name) for row in rows[:1] for name in row.files)
-    if path.parent.parent == source and path.parent.name.lower() in SPLIT_NAMES and not has_photos_inside:
+    rows = with_study_ids(list(read_rows(path, chosen)))
+    are_below = not any(is_embedded(name) or is_elsewhere(name) for row in rows[:1] for name in row.files)
+    if path.parent.parent == source and path.parent.name.lower() in SPLIT_NAMES and are_below:
         # Hugging Face datasets keep a folder for each split, and may use the same file names in each.
         folder = path.parent.name
         for number, row in enumerate(rows):

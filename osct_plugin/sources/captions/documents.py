@@ -1,32 +1,33 @@
-"""JSON: COCO's and Karpathy's layouts, and records in a list, in a list for each split or on lines."""
+"""JSON: COCO's, Karpathy's and Label Studio's layouts, and records in a list, by split or on lines."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from osct_plugin.errors import UserError, require
-from osct_plugin.sources.captions.columns import find_layout, is_flagged, no_ids, no_layout
+from osct_plugin.errors import require
+from osct_plugin.sources.captions.cells import is_flagged
+from osct_plugin.sources.captions.columns import is_header, no_ids, read_records
+from osct_plugin.sources.captions.layout import Record
 from osct_plugin.sources.captions.record import Columns, Row
 from osct_plugin.sources.example import SPLIT_NAMES
+from osct_plugin.sources.image_names import is_photo
 from osct_plugin.sources.text_files import json_field, numbered_lines, parse_json
 
-DEEPEST_FIELD = 5
-
-Record = tuple[str, Any, str | None]
-"""Its place, its content and the split that it is listed under."""
+JSON_LINES = (".jsonl", ".ndjson")
 
 
-def read_json(text: str, path: Path, chosen: Columns) -> Iterator[Row]:
+def read_json(text: str, path: Path, chosen: Columns) -> Iterable[Row]:
     if re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text):
-        lines = numbered_lines(text)
-        records = [(f"{path}, line {n}", parse_json(line, path, n), None) for n, line in lines]
-        return read_records(records, path, chosen)
+        records = [Record(f"{path}, line {n}", parse_json(line, path, n)) for n, line in numbered_lines(text)]
+        return read_records(records, str(path), chosen)
     document = parse_json(text, path)
-    if isinstance(document, list) and document and all(isinstance(entry, str) for entry in document):
-        raise no_ids(path)
     if isinstance(document, list):
-        return read_records(_numbered(document, str(path)), path, chosen)
+        if document and all(isinstance(entry, str) for entry in document):
+            raise no_ids(path)
+        records = _numbered(document, str(path))
+        is_tasks = all(isinstance(entry, dict) and {"data", "annotations"} <= {*entry} for entry in document)
+        return read_records(_annotated_tasks(records) if is_tasks else records, str(path), chosen)
     if "images" in document and ("annotations" in document or "licenses" in document):
         require(not chosen.image, f"{path} is COCO's layout, with its own ids. Leave out --image-column.")
         return _read_coco(document, path, chosen)
@@ -36,19 +37,22 @@ def read_json(text: str, path: Path, chosen: Columns) -> Iterator[Row]:
         has_flags = chosen.image or chosen.text or chosen.split
         require(not has_flags, f"{path} is Karpathy's layout. Leave out the column flags.")
         return _read_karpathy(document["images"], path)
+
+    is_line, has_columns = path.suffix.lower() in JSON_LINES, is_header([*document], chosen)
+    if all(map(is_photo, document)) or not (lists or is_line or has_columns):
+        records = [Record(f"{path}, {key}", {"image": key, "caption": one}) for key, one in document.items()]
+        return read_records(
+            records, str(path), Columns(text=chosen.text if "." in (chosen.text or "") else None)
+        )
     if lists and all(key.lower() in SPLIT_NAMES for key in lists):
-        listed = [record for key in lists for record in _numbered(lists[key], f"{path}, {key}", key)]
-        return read_records(listed, path, chosen)
-    if len(lists) == 1:
-        return read_records(_numbered(next(iter(lists.values())), str(path)), path, chosen)
-    layout = find_layout([*document], chosen, str(path))
-    id_is_column = layout and isinstance([*document.values()][layout.id], (list, dict))
-    if id_is_column and path.suffix.lower() != ".jsonl":
-        return read_records(_numbered(_transposed(document, path), str(path)), path, chosen)
-    if layout or lists or path.suffix.lower() == ".jsonl":
-        return read_records([(f"{path}, line 1", document, None)], path, chosen)
-    by_name = [(f"{path}, {key}", {"image": key, "caption": value}, None) for key, value in document.items()]
-    return read_records(by_name, path, Columns())
+        records = [record for key in lists for record in _numbered(lists[key], f"{path}, {key}", key)]
+    elif len(lists) == 1 and not is_line:
+        records = _numbered(next(iter(lists.values())), str(path))
+    elif has_columns and not is_line and all(isinstance(one, (list, dict)) for one in document.values()):
+        records = _numbered(_transposed(document, path), str(path))
+    else:
+        records = [Record(f"{path}, line 1", document)]
+    return read_records(records, str(path), chosen)
 
 
 def _holds_records(value: Any) -> bool:
@@ -58,46 +62,32 @@ def _holds_records(value: Any) -> bool:
 def _transposed(table: dict[str, Any], path: Path) -> list[dict[str, Any]]:
     """The records of a table that is stored by column, as pandas and Hugging Face datasets do."""
     columns = [[*column.values()] if isinstance(column, dict) else column for column in table.values()]
-    whole = all(isinstance(column, list) for column in columns) and len({*map(len, columns)}) == 1
+    whole = len({*map(len, columns)}) == 1
     require(whole, f"{path} has columns of unequal length. Give each an entry for every row.")
     return [dict(zip(table, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def _numbered(entries: list[Any], place: str, split: str | None = None) -> list[Record]:
-    return [(f"{place}, entry {number}", entry, split) for number, entry in enumerate(entries, start=1)]
+    return [Record(f"{place}, entry {number}", entry, split) for number, entry in enumerate(entries, start=1)]
 
 
-def read_records(records: list[Any], path: Path, chosen: Columns) -> Iterator[Row]:
-    for place, record, _ in records:
-        require(isinstance(record, dict), f"{place} is not an object with an image and a caption. Mend it.")
-    # A table's empty rows become such records when it is converted.
-    records = [one for one in records if any(value not in (None, "") for value in one[1].values())]
-    flat_records = [_flattened(record) for _, record, _ in records]
-    names = [*dict.fromkeys(name for flat in flat_records for name in flat)]
-    nested = {*names} - {name for _, record, _ in records for name in record}
-    layout = find_layout(names, chosen, str(path), nested)
-    others = layout.other_names(names) if layout else []
-    for (place, record, split), flat in zip(records, flat_records, strict=True):
-        if layout is None:
-            raise no_layout(names, chosen, str(path))
-        fields = {name: value for name, value in record.items() if name in others or name not in flat}
-        row = layout.row([flat.get(name) for name in names], place, fields)
-        row = row._replace(split=row.split or split)
-        is_test = SPLIT_NAMES.get((row.split or "").lower()) == "test"
-        if not (is_test or any(names[column] in flat for column in layout.texts)):
-            raise UserError(f'{place} has no "{names[layout.texts[0]]}". Mend or remove it.')
-        yield row
-
-
-def _flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested fields under names such as "Description.Caption". An object with a path is one image."""
-    flat: dict[str, Any] = {}
-    for name, value in record.items():
-        if isinstance(value, dict) and "path" not in value and prefix.count(".") < DEEPEST_FIELD:
-            flat |= _flattened(value, f"{prefix}{name}.")
-        else:
-            flat[prefix + name] = value
-    return flat
+def _annotated_tasks(tasks: list[Record]) -> list[Record]:
+    """Label Studio's full export, as its short one has it: a record an annotation, and a field a text box."""
+    records = []
+    boxes: dict[str, None] = {}
+    for place, task, _ in tasks:
+        data = json_field(task, "data", dict, place)
+        for annotation in json_field(task, "annotations", list, place) or [{"result": []}]:
+            results = json_field(annotation, "result", list, place)
+            written: dict[str, list[Any]] = {}
+            for result in [] if annotation.get("was_cancelled") else results:
+                if json_field(result, "type", str, place) == "textarea":
+                    written.setdefault(json_field(result, "from_name", str, place), []).append(
+                        result.get("value")
+                    )
+            boxes |= dict.fromkeys(written)
+            records.append((place, {"id": task.get("id"), **data}, written))
+    return [Record(place, data | boxes | written) for place, data, written in records]
 
 
 def _read_coco(document: dict[str, Any], path: Path, chosen: Columns) -> Iterator[Row]:

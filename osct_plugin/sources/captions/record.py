@@ -1,19 +1,23 @@
 """What every reader yields, and how its rows become examples."""
 
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import gcd
+from statistics import median_low
 from typing import Any, NamedTuple
 
 from osct_plugin import limits
 from osct_plugin.errors import UserError, require
+from osct_plugin.notices import Notices
+from osct_plugin.sources.captions.markup import without_markup
 from osct_plugin.sources.example import Example, Fields, split_named
 
 
 @dataclass(frozen=True)
 class Columns:
-    """What the user has said of a file: its columns or JSON fields, and its encoding."""
+    """What the user has said of a file: its columns or JSON fields, and how to read it."""
 
     image: str | None = None
     text: str | None = None
@@ -21,6 +25,8 @@ class Columns:
     of_system: bool = False
     """Whether the file holds a system's texts, which may have the references beside them."""
     encoding: str | None = None
+    sheet: str | None = None
+    sidecars: str | None = None
 
 
 class Row(NamedTuple):
@@ -36,6 +42,12 @@ class Row(NamedTuple):
     """A general id, such as a case's. It may number the rows, or it may join several images."""
     flagged: bool = False
     """Whether the dataset itself says not to use these captions."""
+    later_answers: bool = False
+    """Whether it is a chat that goes on after the answer that is its caption."""
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.id or any(self.captions))
 
 
 def clean(text: str) -> str:
@@ -44,17 +56,48 @@ def clean(text: str) -> str:
 
 
 def checked(caption: str, place: str) -> str:
-    if len(caption) > limits.CHARACTERS_IN_A_WORD:
-        words = caption[: limits.CHARACTERS_IN_A_TEXT].split() or [""]
-        require(
-            len(caption) <= limits.CHARACTERS_IN_A_TEXT
-            and len(words) <= limits.WORDS_IN_A_TEXT
-            and max(map(len, words)) <= limits.CHARACTERS_IN_A_WORD,
-            f"{place}: a caption is past the limit of {limits.WORDS_IN_A_TEXT:,} words, "
-            f"{limits.CHARACTERS_IN_A_TEXT:,} characters or {limits.CHARACTERS_IN_A_WORD} characters "
-            "without a space. Shorten or remove it.",
+    if len(caption) > limits.CHARACTERS_IN_A_TEXT or len(caption.split()) > limits.WORDS_IN_A_TEXT:
+        raise UserError(
+            f"{place}: a caption is past the limit of {limits.WORDS_IN_A_TEXT:,} words or "
+            f"{limits.CHARACTERS_IN_A_TEXT:,} characters. Shorten or remove it."
         )
     return clean(caption)
+
+
+def as_plain_text(rows: Iterable[Row], notices: Notices) -> list[Row]:
+    """The rows without their markup. What was left out of them is counted."""
+    plain_rows, marked = [], []
+    for row in rows:
+        captions = [*map(without_markup, row.captions)]
+        marked += [row.id for old, new in zip(row.captions, captions, strict=True) if old != new]
+        plain_rows.append(row._replace(captions=captions))
+    notices.skip("caption(s)' HTML tags and entities", marked)
+    notices.skip("chat(s)' turns after the first answer", [row.id for row in plain_rows if row.later_answers])
+    return plain_rows
+
+
+def without_repeats(rows: Sequence[Row], notices: Notices) -> list[Row]:
+    """Leave out the copies, where all of an example's rows come twice or more, as after a join of tables.
+
+    Two people may well write the same, so an example with no more rows than is usual keeps them all.
+    """
+    keys = [(*row.files, None, *row.captions) for row in rows]
+    counts: dict[str, Counter[Any]] = defaultdict(Counter)
+    for row, key in zip(rows, keys, strict=True):
+        if any(row.captions):
+            counts[row.id][key] += 1
+    usual = median_low([*map(len, counts.values())] or [0])
+    copies = {name: gcd(*count.values()) for name, count in counts.items() if count.total() > usual}
+    kept, repeats, seen = [], [], Counter[Any]()
+    for row, key in zip(rows, keys, strict=True):
+        if any(row.captions) and copies.get(row.id, 1) > 1:
+            seen[row.id, key] += 1
+            if seen[row.id, key] > counts[row.id][key] // copies[row.id]:
+                repeats.append(row.id)
+                continue
+        kept.append(row)
+    notices.skip("row(s) that repeat another", repeats)
+    return kept
 
 
 def with_study_ids(rows: list[Row]) -> list[Row]:

@@ -1,155 +1,207 @@
-"""CSV and TSV files, with a header or, like Flickr's token files, without one."""
+"""CSV, TSV and spreadsheets. The csv module and calamine read the cells, and this finds the header."""
 
-import ast
 import csv
 import io
-import json
 import logging
-import math
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from statistics import median_low
-from typing import Any
+from typing import Any, NamedTuple
 
 import regex
 
 from osct_plugin import limits
-from osct_plugin.errors import UserError
-from osct_plugin.sources.captions.columns import Layout, find_layout, no_ids, no_layout, plain
+from osct_plugin.errors import UserError, require, some_of
+from osct_plugin.files import note_input
+from osct_plugin.sources.captions.cells import is_printed, plain
+from osct_plugin.sources.captions.columns import (
+    is_header,
+    no_ids,
+    no_layout,
+    read_records,
+    text_columns,
+)
+from osct_plugin.sources.captions.layout import Record
 from osct_plugin.sources.captions.record import Columns, Row
-from osct_plugin.sources.image_names import is_photo
+from osct_plugin.sources.example import SPLIT_NAMES
+from osct_plugin.sources.image_names import PHOTO_SUFFIX, is_photo
 
 logger = logging.getLogger(__name__)
 
+SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods")
 MOST_TITLE_LINES = 50
 _CAPTION_NUMBER = regex.compile(r"(?:(?<=\.[A-Za-z]{3,4})#[^#\s.]*)?#\d+\s*$")
 """As in name.jpg#0, and in name.jpg#enc#0, which has a tag for its language."""
-_CAPTION = regex.compile(r'(?:\.[A-Za-z]{3,4}|#\d+)"?[,;|]\K.*', regex.DOTALL)
-_STRING = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
-_LIST = re.compile(rf"\s*\[\s*(?:(?:{_STRING})[\s,]*)+\]\s*")
+_NAME_AND_SPACE = re.compile(rf"(?i) *[^\s,;|]+{PHOTO_SUFFIX}(#\S*)? +[^\s,;|]")
 
 Cells = list[str]
 
 
-def read_table(text: str, path: Path, chosen: Columns) -> Iterator[Row]:
-    text = _with_tabs(text)
-    start, delimiter, header, layout = _find_start(text, path, chosen)
-    names = [*map(plain, header or [])]
-    width = 1 + max(layout.id, *layout.texts, *(column for column, name in enumerate(names) if name))
-    rows = _rows(text, start, delimiter, width, path)
-    # A bare delimiter in a caption moves its end to the next column, and makes its row longer than others.
-    text_is_last = layout.texts[-1] == width - 1
-    longest = math.inf if text_is_last else max(len(names), median_low(len(cells) for _, cells in rows))
-    others = {name: header.index(name) for name in layout.other_names(header)} if header else {}
-    for number, cells in rows:
-        place = f"{path}, line {number}"
-        # Files that were joined together repeat their header.
-        id_is_header = len(cells) == len(names) and plain(cells[layout.id]) == names[layout.id]
-        if id_is_header and [*map(plain, cells)] == names:
-            continue
-        if names[1:] == ["commentnumber", "comment"] and len(cells) == 2:
-            # One line of Flickr30k's results.csv lacks its second bar.
-            cells = [cells[0], *cells[1].split(maxsplit=1)]
-        if not max(layout.id, layout.texts[0]) < len(cells) <= longest or any(map(str.strip, cells[width:])):
-            raise UserError(
-                f"{place}: expected {width} columns but found {len(cells)}, "
-                f"in {delimiter.join(cells)[:60]!r}. "
-                f"Separate them with {delimiter!r}, and put a caption that holds one in double quotes."
-            )
-        values: list[Any] = [*cells, *[""] * width]
-        if not header or is_photo(_CAPTION_NUMBER.sub("", values[layout.id])):
-            values[layout.id] = _CAPTION_NUMBER.sub("", values[layout.id])
-        for column in {*layout.texts, layout.file} - {None}:
-            values[column] = _listed(values[column], place)  # type: ignore[index]
-        yield layout.row(values, place, {name.strip(): values[column] for name, column in others.items()})
+class Start(NamedTuple):
+    """Where a table starts. Of several readings, the least is the best."""
+
+    is_guess: bool
+    row: int
+    first_cell_length: int
+    header: Cells
+    has_header: bool = True
 
 
-def _with_tabs(text: str) -> str:
-    """Some token files have a space after the photo's name, where Flickr's has a tab."""
-    lines = [
-        line.lstrip().partition(" ") for line in islice(io.StringIO(text), MOST_TITLE_LINES) if line.strip()
-    ]
-    names = [_CAPTION_NUMBER.sub("", name) for name, _, _ in lines]
-    if all(is_photo(name) and not re.search("[\t,;|]", name) for name in names) and not any(
-        rest.lstrip(" ").startswith(("\t", ",", ";", "|")) for _, _, rest in lines
-    ):
-        return re.sub(r"(?m)^ *(\S+) +", "\\1\t", text)
-    return text
-
-
-def _find_start(text: str, path: Path, chosen: Columns) -> tuple[int, str, Cells | None, Layout]:
-    """How many lines come before the table, and its delimiter, header and layout."""
-    lines = [line[: limits.CHARACTERS_IN_A_WORD] for line in islice(io.StringIO(text), MOST_TITLE_LINES)]
-    widest: Cells = [next((line for line in lines if line.strip()), "")]
-    for number, line in enumerate(lines):
-        try:
-            # In a row without a header, the caption's own commas would mislead the sniffer.
-            delimiter = "\t" if "\t" in line else csv.Sniffer().sniff(_CAPTION.sub("", line), ",;|").delimiter
-        except csv.Error:
-            continue
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        header, layout = cells, None
-        leading = cells[:-1][:2]
-        photos = [n for n, cell in enumerate(leading) if _names_photo(cell)]
-        if len(cells) == 2 and not photos and is_photo(_CAPTION_NUMBER.sub("", cells[1])) and "\t" in line:
-            header, layout = [], Layout(1, [0], 1)
-        elif not (photos and cells[photos[0] + 1].strip()):
-            layout = find_layout(cells, chosen, f"{path}, line {number + 1}")
-        elif len(widest) > 1 and len(widest) >= len(cells) and sum(map(bool, widest)) > 1:
-            break
-        elif not (chosen.image or chosen.text):
-            header, layout = [], Layout(photos[0], [photos[0] + 1], photos[0])
-        if layout:
-            if title := [above.strip() for above in lines[:number] if plain(above)]:
-                logger.info("%s: skipped %d line(s) above the table: %r", path, len(title), title[0][:60])
-            return number, delimiter, header or None, layout
-        widest = max(widest, cells, key=lambda found: (sum(map(bool, found)), len(found)))
-    raise no_ids(path) if _is_prose(lines) else no_layout(widest, chosen, str(path))
-
-
-def _names_photo(cell: str) -> bool:
-    return is_photo(cell) or bool(_CAPTION_NUMBER.search(cell))
-
-
-def _is_prose(lines: list[str]) -> bool:
-    """A table's rows start with an id and a delimiter. Most lines of prose have several words before any."""
-    rows = [re.split(r"[\t,;|]", line) for line in lines if line.strip()]
-    sentences = [row for row in rows if len(row) == 1 or len(row[0].split()) > 1]
-    names_photos = any(map(is_photo, re.split(r"[\s,;|\"#]", "".join(lines))))
-    return 2 * len(sentences) > len(rows) and not names_photos
-
-
-def _rows(text: str, start: int, delimiter: str, width: int, path: Path) -> list[tuple[int, Cells]]:
+def read_csv(text: str, path: Path, chosen: Columns) -> list[Row]:
     csv.field_size_limit(limits.TEXT_FILE_BYTES)
+    lines = [*islice(io.StringIO(text), MOST_TITLE_LINES)]
+    if all(_NAME_AND_SPACE.match(line) for line in lines if line.strip()):
+        # Some token files have a space after the photo's name, where Flickr's has a tab.
+        return read_csv(re.sub(r"(?m)^ *(\S+) +", "\\1\t", text), path, chosen)
+    heads = {mark: [next(csv.reader([line], **_dialect(mark))) for line in lines] for mark in "\t,;|"}
+    starts = [(start, mark) for mark, head in heads.items() if (start := _find_start(head, chosen))]
+    if not starts:
+        widest = max(
+            (cells for head in heads.values() for cells in islice(filter(any, head), 1)), key=len, default=[]
+        )
+        raise no_ids(path) if _is_prose(lines) else no_layout(widest, chosen, str(path))
+    start, delimiter = min(starts)
     try:
-        return _parsed(text, start, delimiter, width, path, csv.QUOTE_MINIMAL)
+        rows = _csv_rows(text, start, delimiter, path, csv.QUOTE_MINIMAL)
     except UserError:
         if delimiter in ",;":
             raise
         # Files with tabs or bars are often written without quoting, so a caption may open with a quote mark.
-        return _parsed(text, start, delimiter, width, path, csv.QUOTE_NONE)
+        rows = _csv_rows(text, start, delimiter, path, csv.QUOTE_NONE)
+    return read_records(_records(rows, start, f"{path}, line", chosen), str(path), chosen)
 
 
-def _parsed(
-    text: str, start: int, delimiter: str, width: int, path: Path, quoting: Any
-) -> list[tuple[int, Cells]]:
-    """The rows that are not blank, each with its first line's number."""
-    lines = islice(io.StringIO(text), start, None)
-    spaced = delimiter in ",;"
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
-    rows, number = [], start + 1
-    quoted = spaced or '""' in text
+def read_spreadsheet(path: Path, chosen: Columns) -> list[Row]:
+    """The one sheet that has captions, or a sheet for each split."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    note_input(path)
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            names = [chosen.sheet] if chosen.sheet else book.sheet_names
+            sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
+    except (CalamineError, OSError) as error:
+        remedy = "Check --sheet." if chosen.sheet else "Save it again, without a password."
+        raise UserError(f"Cannot read {path} as a spreadsheet: {error}. {remedy}") from error
+    grids = {name: [[*map(_as_text, cells)] for cells in sheet] for name, sheet in sheets.items()}
+    starts = {name: start for name in grids if (start := _find_start(grids[name][:MOST_TITLE_LINES], chosen))}
+    starts = {name: start for name, start in starts.items() if not start.is_guess} or starts
+    if not starts:
+        raise no_layout(next((cells for grid in grids.values() for cells in grid), []), chosen, str(path))
+    require(
+        len(starts) == 1 or all(name.lower() in SPLIT_NAMES for name in starts),
+        f"{path} has captions on the sheets {some_of([*starts])}. Choose one with --sheet.",
+    )
+    rows = []
+    for name, start in starts.items():
+        numbered = [*enumerate(grids[name], start=1)][start.row :]
+        records = _records(numbered, start, f"{path}, {name}, row", chosen)
+        split = name if name.lower() in SPLIT_NAMES else None
+        rows += read_records([record._replace(split=split) for record in records], str(path), chosen)
+    return rows
+
+
+def _find_start(head: Sequence[Cells], chosen: Columns) -> Start | None:
+    """A header is known by its names. Without one, each row is a photo or an id, and then its caption."""
+    above: list[Cells] = []
+    may_lack_header = not (chosen.image or chosen.text)
+    for row, cells in enumerate(head):
+        if is_header(cells, chosen):
+            return Start(False, row, len(cells[0]), cells)
+        if header := _implied_header(cells):
+            if may_lack_header and all(sum(map(bool, title)) < len(cells) for title in above):
+                return Start(False, row, len(cells[0]), header, has_header=False)
+            break
+        above.append(cells)
+    for row, cells in sorted(enumerate(above), key=lambda found: -sum(map(bool, found[1]))):
+        structured = [any(map(is_printed, one)) for one in head[row : row + 2]]
+        if text_columns(cells, chosen) or (structured == [False, True] and any(map(plain, cells))):
+            return Start(True, row, len(cells[0]), cells)
+    filled = [cells for cells in head if any(map(str.strip, cells))]
+    pairs = [cells for cells in filled if len(cells) == 2 and len(cells[0].split()) == 1]
+    if may_lack_header and pairs and pairs[0] == filled[0] and 2 * len(pairs) > len(filled):
+        key, text = pairs[0]
+        # A header of unusual names has neither a number nor a sentence.
+        if re.search(r"\d", key) or len(text.split()) > 3 or text.endswith("."):
+            return Start(True, 0, len(key), ["image", "caption"], has_header=False)
+    return None
+
+
+def _implied_header(cells: Cells) -> Cells | None:
+    """The header that a row would have, if it holds a photo and its caption."""
+    photos = [is_photo(cell) or bool(_CAPTION_NUMBER.search(cell)) for cell in cells]
+    for column in range(min(2, len(cells) - 1)):
+        if photos[column] and cells[column + 1].strip():
+            return [""] * column + ["image", "caption"]
+    return ["caption", "image"] if len(cells) == 2 and is_photo(_CAPTION_NUMBER.sub("", cells[1])) else None
+
+
+def _records(rows: Sequence[tuple[int, Cells]], start: Start, where: str, chosen: Columns) -> list[Record]:
+    if start.row:
+        logger.info("%s %d: the table starts here, and what is above it is skipped.", where, start.row + 1)
+    names, keys = _distinct(start.header), [*map(plain, start.header)]
+    width = max(column for column, key in enumerate(keys, start=1) if key)
+    texts = [names.index(name) for name in text_columns(names, chosen)] or [0]
+    rows = [(number, cells) for number, cells in rows if any(map(str.strip, cells))]
+    # A bare delimiter in a caption moves its end to the next column, and makes its row longer than others.
+    usual_length = max(len(names), median_low(len(cells) for _, cells in rows))
+    records = []
+    for number, cells in rows:
+        place = f"{where} {number}"
+        # Files that were joined together repeat their header.
+        if start.has_header and all(plain(cell) == key for cell, key in zip(cells, keys, strict=False)):
+            continue
+        if keys[1:] == ["commentnumber", "comment"] and len(cells) == 2:
+            # One line of Flickr30k's results.csv lacks its second bar.
+            cells = [cells[0], *cells[1].split(maxsplit=1)]
+        is_shifted = len(cells) > usual_length and texts[-1] < width - 1
+        if len(cells) <= texts[0] or is_shifted or any(map(str.strip, cells[width:])):
+            raise UserError(
+                f"{place}: expected {width} columns but found {len(cells)}, "
+                f"{some_of([repr(cell[:30]) for cell in cells])}. "
+                "Give every row the same columns, and put a caption with a separator in double quotes."
+            )
+        cells = [*cells, *[""] * (width - len(cells))]
+        for column, cell in enumerate(cells):
+            if "#" in cell and column not in texts:
+                name = _CAPTION_NUMBER.sub("", cell)
+                cells[column] = name if is_photo(name) or not start.has_header else cell
+        records.append(
+            Record(place, {names[column]: cells[column] for column in range(width) if keys[column]})
+        )
+    return records
+
+
+def _distinct(header: Cells) -> Cells:
+    """A second "caption" is "caption 2"."""
+    names, seen = [], Counter[str]()
+    for name in map(str.strip, header):
+        seen[name] += 1
+        names.append(f"{name} {seen[name]}" if name and seen[name] > 1 else name)
+    return names
+
+
+def _dialect(delimiter: str) -> dict[str, Any]:
+    return {"delimiter": delimiter, "skipinitialspace": delimiter in ",;"}
+
+
+def _csv_rows(text: str, start: Start, delimiter: str, path: Path, quoting: Any) -> list[tuple[int, Cells]]:
+    """Each row, with its first line's number."""
+    lines = islice(io.StringIO(text), start.row, None)
+    reader = csv.reader(lines, quoting=quoting, strict=True, **_dialect(delimiter))
+    rows, number = [], start.row + 1
+    is_quoted = delimiter in ",;" or '""' in text
     try:
         for cells in reader:
             for later in (line.split(delimiter) for cell in cells for line in cell.split("\n")[1:]):
-                starts_as_row = not quoted or later[0].isdigit() or any(map(is_photo, later[:-1]))
-                if len(later) >= width and starts_as_row:
+                starts_as_row = not is_quoted or later[0].isdigit() or any(map(is_photo, later[:-1]))
+                if len(later) >= sum(map(bool, start.header)) and starts_as_row:
                     raise csv.Error("a quoted cell swallows the next row")
-            if any(map(str.strip, cells)):
-                rows.append((number, cells))
-            number = start + reader.line_num + 1
+            rows.append((number, cells))
+            number = start.row + reader.line_num + 1
     except csv.Error as error:
         raise UserError(
             f"{path}, line {number}: cannot tell where a cell ends ({error}). "
@@ -158,17 +210,13 @@ def _parsed(
     return rows
 
 
-def _listed(cell: str, place: str) -> str | list[str]:
-    """A cell may hold a list, as JSON, Python or NumPy prints one."""
-    if not re.fullmatch(r"""\s*\[\s*["'].*\]\s*""", cell[: 10 * limits.CHARACTERS_IN_A_TEXT], re.DOTALL):
-        return cell
-    broken = UserError(f"{place}: cannot read the list in a cell. Give each its own row.")
-    if len(cell) > 10 * limits.CHARACTERS_IN_A_TEXT or not _LIST.fullmatch(cell):
-        raise broken
-    try:
-        return json.loads(cell)
-    except ValueError:
-        try:
-            return [ast.literal_eval(string) for string in re.findall(_STRING, cell)]
-        except (SyntaxError, ValueError) as error:
-            raise broken from error
+def _is_prose(lines: Sequence[str]) -> bool:
+    """A table's rows start with an id and a delimiter. Most lines of prose have several words before any."""
+    rows = [re.split(r"[\t,;|]", line) for line in lines if line.strip()]
+    sentences = [row for row in rows if len(row) == 1 or len(row[0].split()) > 1]
+    return 2 * len(sentences) > len(rows) and not any(is_photo(cell) for row in rows for cell in row)
+
+
+def _as_text(cell: object) -> str:
+    """A spreadsheet stores every number as a float."""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
