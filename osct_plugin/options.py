@@ -2,20 +2,21 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import MISSING, Field, dataclass, field, fields, make_dataclass
+from dataclasses import MISSING, dataclass, field, fields, make_dataclass
 from pathlib import Path
 from typing import Any
 
 from osct_plugin.errors import UserError
 
 AnyPath = str | os.PathLike[str]
+AnyPaths = Sequence[AnyPath] | AnyPath
 
 
 @dataclass(frozen=True)
 class Flag:
-    """How a field that is `Annotated` with this is given on the command line. A `bool` is a switch."""
+    """How an option is given on the command line. One whose default is `False` is a switch."""
 
     help: str
     metavar: str | None = None
@@ -37,9 +38,11 @@ class Flag:
         return [*map(self.parse, words)] if self.many else self.parse(",".join(words))
 
 
-def declared(options: Any) -> Iterator[tuple[Field[Any], Flag]]:
-    """Each field of a dataclass of options, with its flag."""
-    return ((one, one.type.__metadata__[0]) for one in fields(options))  # type: ignore[union-attr]
+def flag(
+    help: str, metavar: str | None = None, parse: Callable[[str], Any] = str, default: Any = None, **how: Any
+) -> Any:
+    """A field of a command's `Options`. It is required if its default is `MISSING`."""
+    return field(default=default, metadata={"flag": Flag(help, metavar, parse, **how)})
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,13 @@ class Options:
     """A command's options, which are checked alike whether they come from flags or from Python."""
 
     def __post_init__(self) -> None:
-        for one, flag in declared(self):
+        for one in fields(self):
             value = getattr(self, one.name)
             try:
                 if (value is None or value is False) and one.default is not MISSING:
                     value = one.default
                 elif one.default is not False:
-                    value = flag.checked(value)
+                    value = one.metadata["flag"].checked(value)
             except ValueError as error:
                 raise UserError(f"{flag_of(one.name)}: {error}.") from error
             object.__setattr__(self, one.name, value)
@@ -73,7 +76,7 @@ def flag_of(name: str) -> str:
     return f"--{name.rstrip('_').replace('_', '-')}"
 
 
-def paths_of(given: Sequence[AnyPath] | AnyPath | None) -> list[Path]:
+def paths_of(given: AnyPaths | None) -> list[Path]:
     return [Path(given)] if isinstance(given, (str, os.PathLike)) else [*map(Path, given or ())]
 
 

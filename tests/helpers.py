@@ -216,7 +216,7 @@ TINY = {"extractor": "patches", "model": "meshed_transformer_tiny", "effort": 0.
 
 @contextmanager
 def forked_stages(before=lambda name: None):
-    """`osct train`'s stages run in forks, which spares each its imports. Yields the names of those trained."""
+    """`osct train`'s stages run in forks, which spares their imports. Yields their names."""
     names = []
 
     def run_stage(title, arguments, folder):

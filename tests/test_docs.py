@@ -1,12 +1,37 @@
-"""The docs' links lead somewhere."""
+"""The docs' links lead somewhere, and their commands and examples run.
+
+They are the interface, so change a command there only with an upgrade step in the changelog.
+"""
 
 import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
+import torch
+from fairseq import options
 
-from helpers import ROOT
+import osct_plugin
+from helpers import ROOT, TINY, batch, build, edit_records, forked_stages, generate, osct
+from osct_plugin.cli.main import build_parser
+from programs import command
+from tiny_captioners import save_captioner
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+RUN_WHOLE = [
+    "README",
+    "experiments",
+    "fairseq",
+    "pretrained",
+    "rewards",
+    "training",
+    "tuning",
+    "tutorial",
+    "using",
+]
+"""The other pages' commands need a download or a cluster, or are outlines, so they are only parsed."""
 
 
 def anchors(page):
@@ -14,8 +39,136 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+def blocks(page):
+    return re.findall(r"```(sh|python|yaml)\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands_in(script):
+    """The words of each call of osct or fairseq, as bash expands them. Nothing is run."""
+    ours = "".join(
+        f"{name}() {{ printf '%q ' {name} \"$@\"; echo; }}\n"
+        for name in ("osct", "fairseq-train", "fairseq-generate")
+    )
+    lines = re.sub(r"\\\n", "", script).splitlines()
+    kept = [line for line in lines if re.match(r"\s*(osct |fairseq-|train\b|}$)", line)]
+    printed = subprocess.run(
+        ["bash", "-c", ours + "\n".join(kept)], capture_output=True, text=True, check=True
+    )
+    return [*map(shlex.split, printed.stdout.splitlines())]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
+
+
+def test_every_command_is_accepted_and_every_script_and_config_exists():
+    scripts = [
+        re.sub(r"\[[^]]*\]| \.\.\.", "", text)
+        for page in PAGES
+        for kind, text in blocks(page)
+        if kind == "sh"
+    ]
+    found = [words for script in scripts for words in commands_in(script)]
+    for program, *words in found:
+        if program == "osct":
+            build_parser().parse_args(words)
+        else:
+            parser = (
+                options.get_training_parser if program == "fairseq-train" else options.get_generation_parser
+            )
+            options.parse_args_and_arch(parser(), words)
+    named = {
+        name for page in PAGES for name in re.findall(r"(?:scripts|configs)/[a-z_/]+\.\w+", page.read_text())
+    }
+    assert len(found) > 40 and len(named) > 5 and all((ROOT / name).exists() for name in named)
+
+
+def smaller(program, words):
+    """The same command, on the least work and with nothing to download."""
+    words = ["captioner/" if word.startswith("HuggingFaceTB/") else word for word in words]
+    words = ["patches" if word.startswith("facebook/") else word for word in words]
+    if program == "fairseq-train":
+        return [*words, "--max-update", "2", "--num-workers", "0"]
+    from_scratch = (
+        [] if {"--model", "--from"} & {*words} else ["--model", TINY["model"], "--extractor", "patches"]
+    )
+    extra = {
+        "demo-data": ["--scenes", "30"],
+        "train": [
+            "--effort",
+            "0.001",
+            "--metrics",
+            "CIDEr",
+            *from_scratch,
+            *["--seeds", "1"] * ("--recipe" in words),
+        ],
+        "score": [] if "--metrics" in words else ["--metrics", "CIDEr"],
+    }
+    return [*words, *extra.get(words[0], [])]
+
+
+@pytest.mark.parametrize("name", RUN_WHOLE)
+def test_a_pages_commands_and_examples_run(name, finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    osct("demo-data", "PHOTOS", "--scenes", 30)
+    edit_records(Path("PHOTOS"), lambda records: [one | {"plane": "top"} for one in records])
+    for alias in "SCANS", "NEW_PHOTOS", "FLICKR8K", "photos":
+        Path(alias).symlink_to("PHOTOS")
+    Path("a_folder").mkdir()
+    for copy in "photo.jpg", "a_folder/photo.png":
+        shutil.copy("PHOTOS/images/00002.png", copy)
+    shutil.copy(finished / "model.pt", "checkpoint_best.pt")
+    if name in ("using", "tuning"):
+        shutil.copytree(finished, "runs/demo" if name == "using" else "runs/mine")
+    if name == "pretrained":
+        save_captioner(Path("captioner"), "idefics3")
+    # The Python example would download an extractor, and train for 20 minutes.
+    train = osct_plugin.train
+    monkeypatch.setattr(
+        osct_plugin, "train", lambda *given, **chosen: train(*given, **chosen | TINY | {"minutes": 0.01})
+    )
+
+    ran = 0
+    with forked_stages():
+        for kind, text in blocks(next(page for page in PAGES if page.stem == name)):
+            if file := re.match(r"# (\w+\.\w+)\n", text):
+                Path(file[1]).write_text(text)
+            elif kind == "python":
+                exec(text, {})
+            for place in range(len(commands_in(text)) if kind == "sh" else 0):
+                # A pattern of file names is expanded once the commands before it have run.
+                program, *words = commands_in(text)[place]
+                if program != "osct":
+                    command(program, *smaller(program, words), cwd=tmp_path)
+                elif words[:2] not in (["rate", "serve"], ["rate", "results"]):
+                    osct(*smaller(program, words))
+                ran += 1
+    assert ran > 0
+
+
+def test_the_example_model_prior_and_reward_train_and_generate_together(animals):
+    for _, example in blocks(ROOT / "docs/contributing.md"):
+        exec(example, {"__name__": "example"})
+    run = build(animals, "--criterion", "brief_scst", "--prior", "whole", arch="elman_tiny")
+    sample = batch(run, range(20))
+    loss, _, log = run.criterion(run.model.train(), sample)
+    loss.backward()
+    assert run.model.decoder.recur.weight.grad.any()
+    assert log["bad_endings"] <= log["cut"] and log["constrained"] > 0
+
+    dictionary, scorer = run.task.target_dictionary, run.task.dataset("train").scorer
+    stops = torch.full((20, 1, 3), dictionary.index("."))
+    assert run.criterion.reward(stops, scorer, sample["references"]) == pytest.approx(
+        torch.full((20, 1), -0.03)
+    )
+
+    # A model that wants to write "the" and end.
+    run.model.decoder.output.bias.data[
+        [dictionary.eos(), dictionary.index("the"), dictionary.index("cat")]
+    ] = torch.tensor([30.0, 20, 19])
+    run.model.eval()
+    texts = {dictionary.string(found["tokens"]) for beams in generate(run, sample, beam=2) for found in beams}
+    assert "cat" in texts and not any(text.endswith("the") for text in texts)

@@ -6,7 +6,7 @@ from dataclasses import MISSING, fields
 from functools import partial
 from typing import Any, TypeVar
 
-from osct_plugin.options import declared, flag_of
+from osct_plugin.options import flag_of
 
 Declared = TypeVar("Declared")
 
@@ -14,9 +14,8 @@ Declared = TypeVar("Declared")
 def add_options(parser: ArgumentParser, options: type) -> None:
     groups: dict[str | None, _ActionsContainer] = {None: parser}
     # A command's own options come before those that it inherits.
-    for field, flag in sorted(
-        declared(options), key=lambda pair: pair[0].name not in options.__annotations__
-    ):
+    for field in sorted(fields(options), key=lambda field: field.name not in options.__annotations__):
+        flag = field.metadata["flag"]
         if flag.group not in groups:
             groups[flag.group] = parser.add_argument_group(flag.group)
         add = partial(groups[flag.group].add_argument, help=flag.help.replace("%", "%%"))

@@ -16,7 +16,7 @@ from osct_plugin.errors import UserError, require
 from osct_plugin.files import check_outputs, write_csv
 from osct_plugin.options import positive, whole
 from osct_plugin.sources.hypotheses import HypothesisFile, short_names
-from osct_plugin.sources.options import HYPOTHESIS_COLUMN, CaptionOptions
+from osct_plugin.sources.options import COLUMN, CaptionOptions
 
 _VOTE_COLUMNS = (
     "rater",
@@ -46,7 +46,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--hypotheses", type=Path, nargs=2, required=True, metavar=("A", "B"), help="as in osct score")
     add("--split", metavar="S", help="as in osct score")
     add_options(new, CaptionOptions)
-    add("--hypothesis-column", metavar="NAME", help=HYPOTHESIS_COLUMN.help)
+    add("--hypothesis-column", metavar="NAME", help=COLUMN.format("system's texts"))
     add("--images", type=Path, metavar="DIR", help="where the photos are, if R does not say")
     add(
         "--count",

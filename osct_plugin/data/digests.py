@@ -7,7 +7,7 @@ from pathlib import Path
 
 from osct_plugin.files import digest_of, digest_of_json
 from osct_plugin.progress import tracked
-from osct_plugin.sources.captions.parquet import is_inside_parquet
+from osct_plugin.sources.captions.embedded import is_embedded
 from osct_plugin.sources.example import Example
 
 
@@ -42,4 +42,4 @@ def has_own_photos(example: Example) -> bool:
 
 
 def _photo_digest(path: str) -> str:
-    return path[-32:] if is_inside_parquet(path) else digest_of(Path(path))
+    return path[-32:] if is_embedded(path) else digest_of(Path(path))

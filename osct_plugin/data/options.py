@@ -1,17 +1,15 @@
 """The options that decide a DATA folder, which `osct prepare` and `osct train` share."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated
 
-from osct_plugin.options import AnyPath, Flag, positive
-from osct_plugin.sources.options import LANGUAGE, CaptionOptions
+from osct_plugin.options import AnyPath, AnyPaths, flag, positive
+from osct_plugin.sources.options import LANGUAGE, CaptionOptions, of_captions
 
 FOR_PHOTOS = ("image_size", "grid", "pooling", "regions", "extractor_precision")
 """The extractor's settings."""
-_of_text, _of_features = partial(Flag, group="captions"), partial(Flag, group="features")
+_of_features = partial(flag, group="features")
 
 
 def _pixels(text: str) -> int | str:
@@ -22,74 +20,44 @@ def _pixels(text: str) -> int | str:
 class DataOptions(CaptionOptions):
     """`None` leaves the choice to osct."""
 
-    images: Annotated[
-        AnyPath | None, Flag("where the photos are (default: anywhere below SOURCE)", "DIR", Path)
-    ] = None
-    skip_missing: Annotated[bool, Flag("leave out images without a readable photo or features")] = False
-    seed: Annotated[int, Flag("for all that is drawn at random (default: 1)", parse=int)] = 1
+    images: AnyPath | None = flag("where the photos are (default: anywhere below SOURCE)", "DIR", Path)
+    skip_missing: bool = flag("leave out images without a readable photo or features", default=False)
+    seed: int = flag("for all that is drawn at random (default: 1)", parse=int, default=1)
 
-    group_column: Annotated[
-        str | None, _of_text("such as a patient's id: its images are drawn into one split", "NAME")
-    ] = None
-    language: Annotated[str | None, LANGUAGE] = None
-    vocabulary: Annotated[
-        AnyPath | None, _of_text("subwords (the default), words, or a checkpoint whose own to use", "KIND")
-    ] = None
-    no_restval: Annotated[bool, _of_text("leave Karpathy's restval images out of training")] = False
-    min_count: Annotated[
-        int | None,
-        _of_text("rarer words are in pieces, or unknown (default: by the amount of text)", "N", positive),
-    ] = None
-    max_length: Annotated[
-        int | None, _of_text("in tokens (default: fits 99.5% of the references)", "N", positive)
-    ] = None
-    join_captions: Annotated[bool, _of_text("join an image's captions into one long reference")] = False
+    group_column: str | None = of_captions("such as a patient's id: its images share a split", "NAME")
+    language: str | None = of_captions(LANGUAGE, "CODE")
+    vocabulary: AnyPath | None = of_captions("subwords (the default), words, or a checkpoint's own", "KIND")
+    no_restval: bool = of_captions("leave Karpathy's restval images out of training", default=False)
+    min_count: int | None = of_captions("rarer words are in pieces, or unknown", "N", positive)
+    max_length: int | None = of_captions("in tokens (default: fits 99.5% of the references)", "N", positive)
+    join_captions: bool = of_captions("join an image's captions into one long reference", default=False)
 
-    extractor: Annotated[
-        str | None,
-        _of_features(
-            "a Hugging Face vision model, detector or captioner, or 'patches' for raw pixels "
-            "(default: SigLIP 2); with --features, your name for what made them",
-            "NAME",
-        ),
-    ] = None
-    image_size: Annotated[
-        int | str | None,
-        _of_features(
-            "squeeze photos to this square, or 'native' to keep their size (default: the extractor's own)",
-            "PIXELS",
-            _pixels,
-        ),
-    ] = None
-    grid: Annotated[int | None, _of_features("keep N x N regions (default: 3)", "N", positive)] = None
-    pooling: Annotated[
-        str | None,
-        _of_features(
-            "within a cell of the grid; summary is mean, after SigLIP's own vector (default: mean)",
-            choices=("mean", "max", "summary"),
-        ),
-    ] = None
-    regions: Annotated[
-        int | None, _of_features("keep a detector's N surest regions (default: 50)", "N", positive)
-    ] = None
-    extractor_precision: Annotated[
-        str | None, _of_features("auto is bfloat16 where the hardware has it", choices=("float32", "auto"))
-    ] = None
-    features: Annotated[
-        Sequence[AnyPath] | AnyPath | None,
-        _of_features(
-            "import TSV, NumPy or HDF5 files or folders, or reuse a DATA folder's", "PATH", Path, many=True
-        ),
-    ] = None
-    feature_lists: Annotated[
-        Sequence[AnyPath] | AnyPath | None,
-        _of_features("each DenseCap file's list of paths", "FILE", Path, many=True),
-    ] = None
+    extractor: str | None = _of_features(
+        "a Hugging Face vision model, detector or captioner, or 'patches' for raw pixels "
+        "(default: SigLIP 2); with --features, your name for what made them",
+        "NAME",
+    )
+    image_size: int | str | None = _of_features(
+        "squeeze photos to this square, or 'native' to keep their size (default: the extractor's own)",
+        "PIXELS",
+        _pixels,
+    )
+    grid: int | None = _of_features("keep N x N regions (default: 3)", "N", positive)
+    pooling: str | None = _of_features(
+        "within a cell of the grid; summary is mean, after SigLIP's own vector",
+        choices=("mean", "max", "summary"),
+    )
+    regions: int | None = _of_features("keep a detector's N surest regions (default: 50)", "N", positive)
+    extractor_precision: str | None = _of_features("auto is bfloat16 where fast", choices=("float32", "auto"))
+    features: AnyPaths | None = _of_features(
+        "import TSV, NumPy or HDF5 files or folders, or reuse a DATA folder's", "PATH", Path, many=True
+    )
+    feature_lists: AnyPaths | None = _of_features(
+        "each DenseCap file's list of paths", "FILE", Path, many=True
+    )
 
 
 @dataclass(frozen=True)
 class PrepareOptions(DataOptions):
-    source: Annotated[
-        AnyPath, Flag("a caption file or dataset folder, in any format", "SOURCE", Path, positional=True)
-    ]
-    out: Annotated[AnyPath, Flag("the folder to write", "DATA", Path)]
+    source: AnyPath = flag("a caption file or dataset folder", "SOURCE", Path, MISSING, positional=True)
+    out: AnyPath = flag("the folder to write", "DATA", Path, MISSING)

@@ -15,7 +15,7 @@ from osct_plugin.data.digests import marks_of, with_digests
 from osct_plugin.errors import UserError, require, some_of
 from osct_plugin.notices import Notices, warn_counted
 from osct_plugin.progress import tracked
-from osct_plugin.sources.captions.parquet import is_inside_parquet, unpack_photos
+from osct_plugin.sources.captions.embedded import is_embedded, unpack_photos
 from osct_plugin.sources.captions.record import checked
 from osct_plugin.sources.example import RESTVAL, SPLIT_NAMES, Example
 from osct_plugin.sources.image_names import coco_number, files_below, find_images, is_photo
@@ -193,10 +193,10 @@ class Selection:
     def _photos_in(self, root: Path) -> list[list[Path | None]]:
         names = [name for example in self.images for name in example.image_names]
         paths = iter(
-            find_images(root.absolute(), [name for name in names if not is_inside_parquet(name)], SPLIT_NAMES)
+            find_images(root.absolute(), [name for name in names if not is_embedded(name)], SPLIT_NAMES)
         )
         return [
-            [Path(name) if is_inside_parquet(name) else next(paths) for name in example.image_names]
+            [Path(name) if is_embedded(name) else next(paths) for name in example.image_names]
             for example in self.images
         ]
 

@@ -9,7 +9,7 @@ from osct_plugin.data.digests import marks_of
 from osct_plugin.errors import require, some_of
 from osct_plugin.files import digest_of_json
 from osct_plugin.notices import Notices
-from osct_plugin.sources.captions.columns import plain
+from osct_plugin.sources.captions.cells import plain
 from osct_plugin.sources.example import Example
 from osct_plugin.vision.copies import Look, copies_among
 

@@ -47,8 +47,8 @@ class TrainingData:
         for split in ("valid", "test"):
             if not any(example.split == split for example in self.examples):
                 raise UserError(
-                    f"{path} has no image left for the {split} split, since copies, groups and what the model of "
-                    "--from has trained on are never held out apart. Add other images."
+                    f"{path} has no image left for the {split} split, since copies and groups stay together, "
+                    "and what the model of --from has trained on is never held out. Add other images."
                 )
         if self.ready and (seen := self.ready.held_out_among(trained_on)):
             raise UserError(

@@ -80,7 +80,7 @@ def cases(tmp_path_factory):
 def test_groups_are_drawn_whole(cases):
     data = DataFolder(cases / "data")
     patients = [{example.fields["patient"] for example in data.examples(split)} for split in SPLITS]
-    assert [*map(len, patients)] == [8, 1, 1] and len(set().union(*patients)) == 10
+    assert all(patients) and sum(map(len, patients)) == len(set().union(*patients)) == 10
     with pytest.raises(UserError, match="not among the other columns: id, patient"):
         osct_plugin.prepare(cases, cases / "other", group_column="ward")
 

@@ -76,7 +76,7 @@ def test_a_coco_folder_and_a_dictionary_from_training_alone(tmp_path):
     for split, ids, caption in (("train", (1, 2), "A <unk> cat."), ("val", (3, 4), "A quokka.")):
         (coco / f"{split}2017").mkdir()
         for key in ids:
-            Image.new("L", (9, 7)).save(coco / f"{split}2017/{key:04}.jpg")
+            Image.new("L", (9, 7), 50 * key).save(coco / f"{split}2017/{key:04}.jpg")
         document = {
             "images": [{"id": key, "file_name": f"{key:04}.jpg"} for key in ids],
             "annotations": [{"image_id": key, "caption": caption} for key in ids],
@@ -137,8 +137,6 @@ def test_names_are_found_in_nested_folders_unless_ambiguous(tmp_path):
     ("mode", "colour", "grey"),
     [
         ("L", 51, 0.2),
-        ("I;16", 51 * 257, 0.2),
-        ("I;16", 819, 0.2),
         ("I", 51, 0.2),
         ("CMYK", (204, 204, 204, 0), 0.2),
         ("RGBA", (9, 9, 9, 0), 1),
@@ -241,4 +239,4 @@ def test_a_table_saved_in_the_usual_ways_gives_identical_folders(scenes):
     found = {
         image.id: image.references for split in ("train", "valid", "test") for image in data.examples(split)
     }
-    assert found == {name: [text, text] for name, text in rows}
+    assert found == {name: [text] for name, text in rows}

@@ -16,6 +16,7 @@ from helpers import HOSTILE, TINY, edit_records, forked_stages, osct, osct_train
 from osct_plugin.errors import UserError
 from osct_plugin.files import locked
 from osct_plugin.history import read_history
+from osct_plugin.pages import embedded
 
 
 @pytest.mark.parametrize("width", [1280, 360])
@@ -252,16 +253,17 @@ def test_a_run_is_not_scored_on_other_data_at_its_path(copied, tmp_path, page):
 def test_a_phone_shows_every_column_in_readable_type_and_no_tall_photo(copied, page):
     page.set_viewport_size({"width": 360, "height": 700})
     shown(page, copied)
-    page.evaluate(
-        "document.querySelector('article img').src = 'data:image/svg+xml,%3Csvg xmlns=%22http://www.w3.org/2000/svg%22 width=%2220%22 height=%22360%22/%3E'"
+    tall = BytesIO()
+    Image.new("RGB", (20, 360)).save(tall, "PNG")
+    photo = page.locator("article img").first
+    photo.evaluate(
+        "(photo, source) => { photo.src = source; return photo.decode() }",
+        embedded(tall.getvalue(), "image/png"),
     )
-    assert page.evaluate(
-        "[...document.querySelectorAll('td, th')].every(cell => cell.getBoundingClientRect().right <= 360)"
-    )
+    assert photo.bounding_box()["height"] < 250
     assert (
-        page.evaluate(
-            "Math.min(...[...document.querySelectorAll('td small')].map(one => parseFloat(getComputedStyle(one).fontSize)))"
-        )
-        >= 12
+        max(page.locator("td").evaluate_all("all => all.map(one => one.getBoundingClientRect().right)"))
+        <= 360
     )
-    assert page.locator("article img").first.bounding_box()["height"] < 250
+    sizes = page.locator("td small").evaluate_all("all => all.map(one => getComputedStyle(one).fontSize)")
+    assert min(float(size.removesuffix("px")) for size in sizes) >= 12

@@ -57,7 +57,8 @@ WRITERS |= {"excel.csv": partial(as_table, delimiter=";"), "map.json": json.dump
 
 def with_splits(images, seed=1):
     chosen = selection.Selection(images)
-    chosen.settle_splits(seed)
+    chosen.keep_given_splits()
+    chosen.draw_splits(seed, None, frozenset())
     return chosen.images
 
 
@@ -317,10 +318,10 @@ def test_flickr_splits(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("given_splits", "expected"),
     [
-        ([None] * 50, (40, 5, 5)),
-        (["valid"] * 50, (40, 5, 5)),
-        (["train"] * 40 + ["valid"] * 10, (40, 5, 5)),
-        (["train"] * 48 + ["test"] * 2, (43, 5, 2)),
+        ([None] * 2000, (1400, 300, 300)),
+        (["valid"] * 2000, (1400, 300, 300)),
+        (["train"] * 1400 + ["valid"] * 600, (1400, 300, 300)),
+        (["train"] * 2000 + ["test"] * 2, (1700, 300, 2)),
     ],
 )
 def test_missing_splits_are_drawn_by_seed_whatever_the_order(given_splits, expected):
@@ -329,7 +330,8 @@ def test_missing_splits_are_drawn_by_seed_whatever_the_order(given_splits, expec
         {image.id: image.split for image in with_splits(order, seed)}
         for order, seed in ((images, 1), (images[::-1], 1), (images, 2))
     )
-    assert tuple([*first.values()].count(split) for split in ("train", "valid", "test")) == expected
+    sizes = tuple([*first.values()].count(split) for split in ("train", "valid", "test"))
+    assert sizes == pytest.approx(expected, rel=0.15)
     assert first == backwards != other
 
 

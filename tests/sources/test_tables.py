@@ -117,7 +117,7 @@ def test_the_flags_reach_the_readers(tmp_path, write):
     hypotheses = write("h.tsv", "a.jpg\tA jug")
     assert score(tmp_path / "r.xlsx", hypotheses, sheet="jug")["BLEU-1"] == pytest.approx(100)
     write("a.jpg"), write("a.txt", "A jug\nA mug")
-    assert "|refs:1|" in score(tmp_path, hypotheses, sidecars="whole")["signature"]
+    assert "|refs:1|" in score(tmp_path, hypotheses, sidecar_texts="whole")["signature"]
 
 
 def test_a_product_without_photo_or_text_is_counted(write, caplog):
@@ -161,7 +161,9 @@ def test_a_sidecar_with_paragraphs_a_list_or_wrapped_lines_is_one_text(tmp_path,
         write(f"{name}.jpg"), write(f"{name}.txt", content + "\n")
     assert read(tmp_path) == {"a.jpg": [text], "b.jpg": ["A jug.\nIt is red."], "c.jpg": ["A cup."]}
     write("c.txt", "A cup.\nA white cup.")
-    with pytest.raises(UserError, match=r"a\.txt may be one text.*--sidecars whole.*--sidecars lines"):
+    with pytest.raises(
+        UserError, match=r"a\.txt may be one text.*--sidecar-texts whole.*--sidecar-texts lines"
+    ):
         read(tmp_path)
     assert read(tmp_path, sidecars="lines")["c.jpg"] == ["A cup.", "A white cup."]
     assert read(tmp_path, sidecars="whole")["c.jpg"] == ["A cup.\nA white cup."]

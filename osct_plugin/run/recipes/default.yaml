@@ -11,7 +11,7 @@ captions:
   references: 30000
   warm_start: {epochs: 3, batch_size: 64, rate: 3e-3, flags: [--weight-decay, "0.1"]}
   behaviour: {epochs: 3, batch_size: 64, rate: 4e-3}
-  # Without the noise, RL learns its training photos by heart within a few epochs.
+  # Without the noise, RL learns its training photos by heart within a few epochs. With it, 16 beat 8.
   rl: {epochs: 16, batch_size: 20, rate: 3e-4, feature_noise: 0.7}
 paragraphs:
   photos: 6000
@@ -45,7 +45,8 @@ rate_when_tuning: 0.5
 rarest_token:
   words: [[0, 1], [2000, 2], [10000, 3], [25000, 5]]
   subwords: [[0, 2], [2000, 4], [10000, 6], [25000, 10]]
-# Options of `osct prepare`. The light ones are for where the others would take a CPU hours.
+# Options of `osct prepare`. SigLIP 2 gave a warm start 11 more CIDEr than DINOv2-small did, so the light ones are
+# only for where it would take a CPU hours.
 features: {extractor: google/siglip2-base-patch16-224, pooling: summary}
 light_features: {extractor: facebook/dinov2-small, image_size: 168}
 light_from_photos_a_core: 10000

@@ -1,5 +1,6 @@
 # How `osct train` tunes a pretrained captioner. These settings suit `photos` training photos.
 
+# Its loss on photos that it had not yet seen was below SmolVLM-500M's and SmolVLM-256M's.
 model: HuggingFaceTB/SmolVLM2-500M-Video-Instruct
 # With fewer training photos than this, a model from scratch is the poorer choice.
 below_photos: 1000

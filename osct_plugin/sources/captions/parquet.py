@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from osct_plugin.sources.captions.columns import read_records
-from osct_plugin.sources.captions.embedded import is_embedded as is_inside_parquet  # noqa: F401
 from osct_plugin.sources.captions.embedded import parquet_records, photo_digest, with_photos
-from osct_plugin.sources.captions.embedded import unpack_photos as unpack_photos
 from osct_plugin.sources.captions.layout import Record
 from osct_plugin.sources.captions.record import Columns, Row
 

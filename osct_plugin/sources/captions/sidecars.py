@@ -36,7 +36,7 @@ def read_sidecars(
     texts = dict(zip(sidecars, map(str.strip, read_texts(sidecars, chosen.encoding)), strict=True))
     is_whole = chosen.sidecars == "whole" if chosen.sidecars else _are_paragraphs(texts)
     reading = "as one text" if is_whole else "with a caption on each line"
-    logger.info("Reading the text file beside each photo, %s. --sidecars chooses.", reading)
+    logger.info("Reading the text file beside each photo, %s. --sidecar-texts chooses.", reading)
     for photo, sidecar in pairs.items():
         name, text = photo.relative_to(folder), texts[sidecar] if sidecar else ""
         captions = [text] if is_whole and text else [line for _, line in numbered_lines(text)]
@@ -51,7 +51,7 @@ def _are_paragraphs(texts: Mapping[Path, str]) -> bool:
     require(
         not laid_out or 2 * len(laid_out) >= len(several),
         f"{some_of(laid_out, 2)} may be one text, but most text files seem to have a caption on each line. "
-        "Give --sidecars whole if each file is one text, or --sidecars lines if each line is.",
+        "Give --sidecar-texts whole if each file is one text, or --sidecar-texts lines if each line is.",
     )
     return bool(laid_out)
 
