@@ -164,8 +164,13 @@ def always_draw(run, tokens, log_probs=None):
 
 
 def policy_gradient(run, sample):
-    behaviour = run.task.behaviour and run.criterion.policy(run.task.behaviour.model, sample)
-    loss, _, sums = run.criterion.policy_gradient(run.criterion.policy(run.model, sample), behaviour, sample)
+    """As the update's two steps give it, without the cross-entropy term."""
+    criterion, was_training = run.criterion, run.model.training
+    policies = criterion.policies(run.model.train(), sample)
+    with run.model.without_dropout():
+        collected, _ = criterion.collect(criterion.draw(*policies), sample)
+        loss, _, sums = criterion.policy_gradient(*policies, collected)
+    run.model.train(was_training)
     return loss, sums
 
 

@@ -15,8 +15,8 @@ from osct_plugin.errors import require
 from osct_plugin.models.base import Captioner, Tensors
 from osct_plugin.rl import diagnostics
 from osct_plugin.rl.estimators import Weighting, extreme_samples, leave_one_out_baseline, policy_gradient_loss
-from osct_plugin.rl.policy import Policy, Rescoring, cross_entropy
-from osct_plugin.rl.rollout import Drawn, Sampler
+from osct_plugin.rl.policy import Policies, Policy, Rescoring, cross_entropy
+from osct_plugin.rl.rollout import Collected, Drawn, Sampler
 from osct_plugin.tasks.captioning import CaptioningTask
 from osct_plugin.tasks.training_run import RlNeeds
 from osct_plugin.text.vocabulary import PAD
@@ -56,48 +56,60 @@ class SelfCritical(FairseqCriterion):
     def forward(
         self, model: Captioner, sample: dict[str, Any], reduce: bool = True
     ) -> tuple[Tensor, int, Log]:
-        """The loss includes a tracking policy's, which shares no weight with the target's."""
+        """The update on a batch, which fairseq calls `sample`. One encoder pass serves both of its steps."""
+        policies = self.policies(model, sample)
+        if not model.training:
+            return self.learn(model, policies, None, sample)
+        with model.without_dropout():
+            collected, term_sums = self.collect(self.draw(*policies), sample)
+        loss, size, log = self.learn(model, policies, collected, sample)
+        return loss, size, log | term_sums
+
+    def collect(self, drawn: Drawn, sample: dict[str, Any]) -> tuple[Collected, Log]:
+        """The first step, which has no gradient: texts with their rewards, and the sums of its terms."""
+        parts: Tensors = {}
+        scorer = partial(self.task.dataset(sample["split"]).scorer, parts=parts)
+        scores = self.reward(drawn.tokens, scorer, sample["references"])
+        of_samples = {name: part[:, : self.cfg.samples] for name, part in parts.items()}
+        return Collected(*drawn, scores), diagnostics.term_sums(of_samples)
+
+    def learn(
+        self, model: Captioner, policies: Policies, collected: Collected | None, sample: dict[str, Any]
+    ) -> tuple[Tensor, int, Log]:
+        """The second step. Validation collects nothing, so its loss is cross-entropy alone.
+
+        The loss includes a tracking policy's, which shares no weight with the target's.
+        """
         images = sample["nsentences"]
         log: Log = {"ntokens": sample["ntokens"], "nsentences": images}
-        alpha = self.cfg.rl_weight if model.training else 0.0
+        alpha = self.cfg.rl_weight if collected else 0.0
         loss: Any = 0.0
         tracking_loss: Any = 0.0
-        # Samples are rescored as they were drawn. With dropout on, the gradient is another policy's.
-        with model.without_dropout():
-            target = self.policy(model, sample)
-            if model.training:
-                behaviour = self.policy(self.behaviour.model, sample) if self.behaviour else None
-                total, tracking_loss, sums = self.policy_gradient(target, behaviour, sample)
-                loss = alpha * total / sums["tokens"]
-                log |= sums
+        if collected:
+            # Samples are rescored as they were drawn. With dropout on, the gradient is another policy's.
+            with model.without_dropout():
+                total, tracking_loss, sums = self.policy_gradient(*policies, collected)
+            loss = alpha * total / sums["tokens"]
+            log |= sums
         if alpha < 1:
-            total, tokens = cross_entropy(model.decoder, target.context, sample["target"].unsqueeze(1))
+            references = sample["target"].unsqueeze(1)
+            total, tokens = cross_entropy(model.decoder, policies.target.context, references)
             loss = loss + (1 - alpha) * total / tokens
             log["nll"] = total.detach()
         # fairseq divides by the summed sample sizes, which leaves a mean over the batches of an update.
         return loss * images + tracking_loss, images, log | {"loss": loss.detach() * images}
 
     def policy_gradient(
-        self, target: Policy, behaviour: Policy | None, sample: dict[str, Any]
+        self, target: Policy, behaviour: Policy | None, collected: Collected
     ) -> tuple[Tensor, Tensor | float, Log]:
-        """The RL update, on a batch, which fairseq calls `sample`. Tokens are (images, samples, length).
-
-        Gives the target's loss summed over tokens, the behaviour policy's loss, and sums to log.
-        """
-        cfg = self.cfg
-
-        # Sample and reward, unless a CUDA graph was handed both. A greedy baseline's text comes last.
-        sums: Log = {}
-        if "scores" in sample:
-            drawn, scores = Drawn(sample["texts"], sample["log_probs"]), sample["scores"]
-        else:
-            drawn = self.draw(target, behaviour)
-            scores, sums = self.score(drawn.tokens, sample)
-        samples, rewards = drawn.first(cfg.samples), scores[:, : cfg.samples]
+        """The target's loss summed over tokens, the behaviour policy's loss, and sums to log."""
+        cfg, scores = self.cfg, collected.scores
+        samples = Drawn(collected.tokens, collected.log_probs).first(cfg.samples)
+        rewards = scores[:, : cfg.samples]
 
         # Advantage. Only the extremes may be kept, and are then compared with each other alone.
         baseline = leave_one_out_baseline(rewards) if cfg.baseline == "leave_one_out" else scores[:, -1:]
-        sums |= diagnostics.sample_sums(samples.tokens, rewards, baseline)
+        sums = diagnostics.sample_sums(samples.tokens, rewards, baseline)
         tokens, advantage = self.keep(samples.tokens, rewards, baseline)
 
         # Rescore, in one teacher-forced pass
@@ -115,8 +127,15 @@ class SelfCritical(FairseqCriterion):
         sums |= diagnostics.policy_sums(rescored.entropy, not_padding, weight)
         return loss, tracking_loss, sums | kl_sums | rescoring.prior_sums
 
-    def policy(self, model: Captioner, sample: dict[str, Any]) -> Policy:
-        return Policy(model.decoder, model.context(sample["net_input"]), self.cfg.policy_temperature)
+    def policies(self, model: Captioner, sample: dict[str, Any]) -> Policies:
+        """Encode the batch's images, for the target and, in training, for any behaviour policy."""
+
+        def policy(one: Captioner) -> Policy:
+            return Policy(one.decoder, one.context(sample["net_input"]), self.cfg.policy_temperature)
+
+        behaviour = self.behaviour if model.training else None
+        with model.without_dropout():
+            return Policies(policy(model), policy(behaviour.model) if behaviour else None)
 
     def draw(self, target: Policy, behaviour: Policy | None) -> Drawn:
         """Each image's samples, and one more text for a greedy baseline."""
@@ -129,15 +148,6 @@ class SelfCritical(FairseqCriterion):
         if draw_greedy is draw and for_baseline is sampling:
             return draw(count, True, sampling)
         return draw(count, False, sampling).followed_by(draw_greedy(0, True, for_baseline))
-
-    def score(self, texts: Tensor, sample: dict[str, Any]) -> tuple[Tensor, Log]:
-        """The rewards (images, texts), and the sums of their terms over the samples."""
-        parts: Tensors = {}
-        scorer = partial(self.task.dataset(sample["split"]).scorer, parts=parts)
-        scores = self.reward(texts, scorer, sample["references"])
-        return scores, diagnostics.term_sums(
-            {name: part[:, : self.cfg.samples] for name, part in parts.items()}
-        )
 
     def reward(
         self, tokens: Tensor, scorer: Callable[[Tensor, Tensors], Tensor], references: Tensors

@@ -1,7 +1,7 @@
 """A model that has seen a batch of images, and so can draw or judge texts for them."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,6 +53,12 @@ class Policy:
             return Packing.of(mask)
         differs = tokens.unsqueeze(1) != tokens.unsqueeze(2)
         return Packing.sharing(mask, differs.cumsum(dim=3) == 0)
+
+
+class Policies(NamedTuple):
+    target: Policy
+    behaviour: Policy | None
+    """`None` if the target draws its own samples."""
 
 
 class Rescoring:

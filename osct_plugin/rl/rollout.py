@@ -48,6 +48,15 @@ class Drawn(NamedTuple):
         return self.log_probs.take_along_dim(is_same.byte().argmax(dim=2, keepdim=True), dim=1)
 
 
+class Collected(NamedTuple):
+    """Drawn texts and their rewards: all that learning needs besides the images."""
+
+    tokens: Tensor
+    log_probs: Tensor
+    scores: Tensor
+    """(images, texts). A greedy baseline's text comes last."""
+
+
 def roll_out(policy: Policy, sampled: int, greedy: bool, constraint: "Constraint | None" = None) -> Drawn:
     """Draw `sampled` texts for each image and then, if `greedy`, its greedy text, all in one batch.
 

@@ -13,6 +13,7 @@ from osct_plugin.devices import has_fast_bfloat16
 from osct_plugin.errors import DIVERGED, require
 from osct_plugin.rewards.reward import Reward
 from osct_plugin.rl.graphs import ReplayedPass, Tensors
+from osct_plugin.rl.rollout import Collected, Drawn
 from osct_plugin.text.vocabulary import PAD
 
 logger = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 LARGEST_NORM = 6e4
 """Of all the weights together. A healthy model's is in the hundreds."""
 _PADDING: dict[str, tuple[float, int]] = {"features": (0, 1), "padding_mask": (True, 1), "target": (0, 0)}
-_SCORED_PADDING: dict[str, tuple[float, int]] = {"texts": (PAD, 2), "log_probs": (0, 2), "scores": (0, 0)}
+_COLLECTED_PADDING: dict[str, tuple[float, int]] = {"tokens": (PAD, 2), "log_probs": (0, 2), "scores": (0, 0)}
 
 
 def can_capture(device: torch.device) -> bool:
@@ -62,11 +63,13 @@ class Updater:
         is_frozen = any(model.decoder.is_frozen for model in models)
         if scorer and can_capture(self._device) and not (cfg.eager or scales_loss or is_frozen):
             constraints = criterion.constraints.sampling, criterion.constraints.baseline
-            if all(constraint.capturable for constraint in constraints if constraint):
-                padding = _PADDING | (scorer.padding if scorer.on_device else _SCORED_PADDING)
-                self._replayed = ReplayedPass(self._gradients, padding)
+            is_capturable = all(constraint.capturable for constraint in constraints if constraint)
+            if is_capturable and scorer.on_device:
+                self._replayed = ReplayedPass(self._draw_and_learn, _PADDING | scorer.padding)
+            elif is_capturable:
                 # A reward that makes texts runs on the host, between a graph that draws and one that learns.
-                self._replayed_draw = None if scorer.on_device else ReplayedPass(self._draw, _PADDING)
+                self._replayed_draw = ReplayedPass(self._draw, _PADDING)
+                self._replayed = ReplayedPass(self._learn, _PADDING | _COLLECTED_PADDING)
         logger.info(f"updates run in {self.description}")
 
     @property
@@ -86,7 +89,8 @@ class Updater:
         self._total_scale += _loss_scale(self.optimiser)
         if self._replayed:
             return self._replay(self._replayed, sample, ignore_grad)
-        loss, sample_size, log = self._forward(sample)
+        with self._precision():
+            loss, sample_size, log = self._criterion(self._model, sample)
         self.optimiser.backward(loss * (not ignore_grad))
         return loss, sample_size, log
 
@@ -102,10 +106,6 @@ class Updater:
     def _precision(self) -> torch.autocast:
         return torch.autocast(self._device.type, self._autocast, enabled=self._autocast is not None)
 
-    def _forward(self, sample: dict[str, Any]) -> tuple[Tensor, Any, dict[str, Any]]:
-        with self._precision():
-            return self._criterion(self._model, sample)
-
     def _replay(
         self, replayed: ReplayedPass, sample: dict[str, Any], ignore_grad: bool
     ) -> tuple[Tensor, Any, dict[str, Any]]:
@@ -113,12 +113,13 @@ class Updater:
         regions = {name: sample["net_input"][name] for name in ("features", "padding_mask")}
         room = self._model.decoder.max_length - sample["target"].size(1)
         target = functional.pad(sample["target"], (0, room), value=PAD)
-        batch, for_reward, term_sums = {**regions, "target": target}, sample["references"], {}
+        batch, term_sums = {**regions, "target": target}, {}
         if self._replayed_draw:
-            (texts, log_probs), _ = self._replayed_draw(batch)
-            scores, term_sums = self._criterion.score(texts, sample)
-            for_reward = {"texts": texts, "log_probs": log_probs, "scores": scores}
-        gradients, log = replayed(batch | for_reward)
+            drawn, _ = self._replayed_draw(batch)
+            collected, term_sums = self._criterion.collect(Drawn(*drawn), sample)
+            gradients, log = replayed(batch | collected._asdict())
+        else:
+            gradients, log = replayed(batch | sample["references"])
         copies = torch._foreach_mul(gradients, 1 - ignore_grad)
         for weights, gradient in zip(self._trained, copies, strict=True):
             weights.grad = gradient if weights.grad is None else weights.grad.add_(gradient)
@@ -137,20 +138,29 @@ class Updater:
                 "reference": target,
             },
             "target": target,
-            "references": {name: batch[name] for name in batch.keys() - _PADDING.keys()},
-        } | {name: batch[name] for name in _SCORED_PADDING if name in batch}
+        }
+
+    def _draw_and_learn(self, batch: Tensors) -> tuple[list[Tensor], dict[str, Any]]:
+        references = {name: batch[name] for name in batch.keys() - _PADDING.keys()}
+        with self._precision():
+            loss, _, log = self._criterion(self._model, self._sample(batch) | {"references": references})
+        return self._gradients(loss), log
 
     @torch.no_grad()
     def _draw(self, batch: Tensors) -> tuple[list[Tensor], dict[str, Any]]:
-        criterion, sample = self._criterion, self._sample(batch)
         with self._precision(), self._model.without_dropout():
-            behaviour = self._behaviour and criterion.policy(self._behaviour.model, sample)
-            drawn = criterion.draw(criterion.policy(self._model, sample), behaviour)
-        return [*drawn], {}
+            policies = self._criterion.policies(self._model, self._sample(batch))
+            return [*self._criterion.draw(*policies)], {}
 
-    def _gradients(self, batch: Tensors) -> tuple[list[Tensor], dict[str, Any]]:
-        loss, _, log = self._forward(self._sample(batch))
-        return [gradient.contiguous() for gradient in torch.autograd.grad(loss, self._trained)], log
+    def _learn(self, batch: Tensors) -> tuple[list[Tensor], dict[str, Any]]:
+        sample, collected = self._sample(batch), Collected(*(batch[name] for name in Collected._fields))
+        with self._precision():
+            policies = self._criterion.policies(self._model, sample)
+            loss, _, log = self._criterion.learn(self._model, policies, collected, sample)
+        return self._gradients(loss), log
+
+    def _gradients(self, loss: Tensor) -> list[Tensor]:
+        return [gradient.contiguous() for gradient in torch.autograd.grad(loss, self._trained)]
 
 
 def with_noise(net_input: Tensors, scale: float) -> Tensors:

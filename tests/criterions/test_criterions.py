@@ -53,6 +53,18 @@ def test_the_loss_mixes_two_means_each_over_its_own_tokens(animals):
     torch.testing.assert_close(loss / size, 0.75 * cross_entropy + 0.25 * rl / sums["tokens"])
 
 
+def test_samples_that_were_collected_once_can_be_learned_from_again(animals, off_policy):
+    run = build(animals, *off_policy, "--dropout", 0, "--tracked-samples", 5)
+    criterion, model, sample = run.criterion, run.model.train(), batch(run, range(4))
+    torch.manual_seed(0)
+    collected, _ = criterion.collect(criterion.draw(*criterion.policies(model, sample)), sample)
+    expected = torch.autograd.grad(update(run)[0], [*model.parameters()])
+    criterion.draw = criterion.reward = None
+    for _ in range(2):
+        loss, _, _ = criterion.learn(model, criterion.policies(model, sample), collected, sample)
+        torch.testing.assert_close(torch.autograd.grad(loss, [*model.parameters()]), expected, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize(("alpha", "same"), [(1, True), (0.5, False)])
 def test_dropout_touches_the_cross_entropy_term_alone(animals, off_policy, alpha, same):
     runs = [build(animals, *off_policy, "--rl-weight", alpha, "--dropout", p) for p in (0, 0.5)]
