@@ -37,7 +37,6 @@ class SelfCriticalConfig(FairseqDataclass):
         None,
         "sigma: the width of CIDEr-D's length penalty (default: a sixth of the length limit, or at least 6)",
     )
-    reward_bleu_weight: float = option(0.0, "add this much sentence BLEU-4 to the reward")
     reward_without_end_token: bool = option(False, "leave the end token out, which teaches bad endings")
 
 
@@ -59,7 +58,7 @@ def rl_needs(cfg: SelfCriticalConfig, max_length: int, default_prior: str) -> Rl
     _check_options(cfg)
     # Among long samples, a narrow penalty would rank by the luck of their length.
     sigma = cfg.reward_sigma or max(EVALUATION_SIGMA, max_length // 6)
-    return RlNeeds(sigma, not cfg.reward_without_end_token, cfg.reward_bleu_weight, default_prior)
+    return RlNeeds(sigma, not cfg.reward_without_end_token, default_prior)
 
 
 def _check_options(cfg: SelfCriticalConfig) -> None:
@@ -72,7 +71,6 @@ def _check_options(cfg: SelfCriticalConfig) -> None:
     require(0 <= cfg.rl_weight <= 1, "--rl-weight must be from 0 to 1.")
     require(cfg.policy_temperature > 0, "--policy-temperature must be above 0.")
     require(cfg.reward_sigma is None or cfg.reward_sigma > 0, "--reward-sigma must be above 0.")
-    require(cfg.reward_bleu_weight >= 0, "--reward-bleu-weight must not be negative.")
 
 
 def check_off_policy_options(cfg: OffPolicyConfig) -> None:

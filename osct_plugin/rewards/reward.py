@@ -1,7 +1,7 @@
 """The reward: a weighted sum of scores of a batch's sampled tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -23,12 +23,6 @@ class RewardSettings:
     terms: tuple[Term, ...] = CIDER_ALONE
     sigma: float = EVALUATION_SIGMA
     end_token: bool = False
-
-    def plus_bleu(self, weight: float) -> "RewardSettings":
-        if not weight:
-            return self
-        total = Term("bleu4", weight + sum(term.weight for term in self.terms if term.name == "bleu4"))
-        return replace(self, terms=(*(term for term in self.terms if term.name != "bleu4"), total))
 
     def signature(self, segmenter: Segmenter) -> str:
         weights = {term.name: term.weight for term in self.terms}

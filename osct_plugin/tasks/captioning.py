@@ -10,7 +10,7 @@ from typing import Any, Optional
 from fairseq import utils
 from fairseq.dataclass import ChoiceEnum
 from fairseq.tasks import register_task
-from omegaconf import MISSING
+from omegaconf import MISSING, open_dict
 from torch import Tensor
 
 from osct_plugin.compat.collector import collector_paused
@@ -156,6 +156,10 @@ class CaptioningTask(DecodingTask):
         return model
 
     def build_criterion(self, cfg: Any) -> Any:
+        if not self.run and "reward_bleu_weight" in cfg:
+            # fairseq-validate builds a checkpoint's own criterion, which before format 3 had this setting.
+            with open_dict(cfg):
+                del cfg["reward_bleu_weight"]
         self._references_an_image = getattr(adapter.criterion_class(cfg), "references_an_image", 0)
         if needs := getattr(adapter.criterion_class(cfg), "needs", None):
             self.rl = needs(cfg, self.max_length)

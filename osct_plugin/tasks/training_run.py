@@ -38,13 +38,12 @@ class RlNeeds:
 
     sigma: float
     end_token: bool
-    bleu_weight: float
     default_prior: str
     behaviour_path: str | None = None
     tracking_rate: float | None = None
 
     def reward(self, terms: tuple[Term, ...]) -> RewardSettings:
-        return RewardSettings(terms, self.sigma, self.end_token).plus_bleu(self.bleu_weight)
+        return RewardSettings(terms, self.sigma, self.end_token)
 
 
 class TrainingRun:

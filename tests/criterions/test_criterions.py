@@ -123,7 +123,7 @@ def test_the_reward_options(animals):
 
     plain = reward_of_a_reference()
     assert reward_of_a_reference("--reward-sigma", 1) < plain < reward_of_a_reference("--reward-sigma", 50)
-    assert reward_of_a_reference("--reward-bleu-weight", 2) == pytest.approx(plain + 2, rel=1e-4)
+    assert reward_of_a_reference("--reward", "cider,bleu4=2") == pytest.approx(plain + 2, rel=1e-4)
     assert reward_of_a_reference("--reward-without-end-token") != pytest.approx(plain)
 
 
@@ -243,8 +243,8 @@ def test_an_update_off_the_cpu_never_reads_a_value(animals, off_policy):
         *off_policy,
         "--baseline",
         "target_greedy",
-        "--reward-bleu-weight",
-        1,
+        "--reward",
+        "cider,bleu4",
         "--prior",
         "ngram",
         "--repetition",

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import build, save_checkpoint
+from helpers import PLUGIN, build, save_checkpoint
 from osct_plugin.errors import UserError
+from programs import command
 
 
 @pytest.fixture(scope="module")
@@ -73,3 +74,13 @@ def test_a_foreign_checkpoint_is_named(animals, tmp_path, state, message):
     torch.save({"task_state": state}, tmp_path / "other.pt")
     with pytest.raises(UserError, match=message):
         build(animals, "--finetune-from-model", tmp_path / "other.pt")
+
+
+def test_a_checkpoint_with_a_setting_that_is_gone_is_still_validated(animals, warm_start, tmp_path):
+    checkpoint = torch.load(warm_start.checkpoint)
+    criterion = torch.load(save_checkpoint(build(animals, "--criterion", "scst"), tmp_path / "rl.pt"))["cfg"]
+    checkpoint["cfg"]["criterion"] = criterion["criterion"] | {"reward_bleu_weight": 0.5}
+    torch.save(checkpoint, tmp_path / "rl.pt")
+    flags = ["--path", tmp_path / "rl.pt", "--batch-size", 25, "--num-workers", 0]
+    result = command("fairseq-validate", animals, *PLUGIN, *flags)
+    assert f"cider {checkpoint['task_state']['validation_cider']:g} " in result.stdout + result.stderr
