@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from fairseq import criterions, models, options, tasks
+from fairseq import criterions, models, optim, options, tasks
 from fairseq.dataclass.configs import GenerationConfig
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from omegaconf import OmegaConf, open_dict
@@ -124,6 +124,14 @@ def config_of(arguments):
     ):
         with open_dict(cfg):
             cfg[section] = vars(registry[name].from_namespace(args)) | {"_name": name}
+    if args.optimizer:
+        for section, registry in (
+            ("optimizer", optim.OPTIMIZER_DATACLASS_REGISTRY),
+            ("lr_scheduler", optim.lr_scheduler.LR_SCHEDULER_DATACLASS_REGISTRY),
+        ):
+            name = getattr(args, section)
+            with open_dict(cfg):
+                cfg[section] = vars(registry[name].from_namespace(args)) | {"_name": name}
     return cfg
 
 

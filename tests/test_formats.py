@@ -38,6 +38,7 @@ def test_format_1_resumes(tmp_path):
     sizes = ["--width", 8, "--feed-forward-width", 8]
     result = train(FIXTURE / "data", tmp_path, *flags, *sizes, "--max-update", 3)
     assert logged(result, "valid")[-1]["valid_num_updates"] == 3
+    assert "--samples was 5 and is 16" in result.stdout
     optimiser = torch.load(tmp_path / "checkpoint_last.pt")["task_state"]["tracking_policy"]["optimiser"]
     assert optimiser["state"][0]["step"] == 3
 

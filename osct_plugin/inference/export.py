@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 def export(source: Path, out: Path) -> None:
     checkpoint = open_alone(source)
     check_outputs(out, is_own=_is_exported)
-    for_resuming = ("tracking_policy", "pacing")
+    for_resuming = ("tracking_policy", "pacing", "settings")
     state = {name: value for name, value in checkpoint["task_state"].items() if name not in for_resuming}
     if prior := state.get("prior"):
         state["prior"] = _without_folders(prior)

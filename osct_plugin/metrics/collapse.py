@@ -28,4 +28,4 @@ def find_collapse(history: History) -> str | None:
     return f"The reward {' and '.join(risen)} rose while the texts collapsed: {', and '.join(signs)}."
 
 
-REMEDY = "Give cider more weight in --reward, or make the function punish such texts."
+REMEDY = "In a new run, give cider more weight in --reward, or make the function punish such texts."

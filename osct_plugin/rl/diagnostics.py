@@ -138,20 +138,21 @@ class Monitor:
             problems["weights"] = (
                 f"The importance weights have vanished for most samples (mean {mean['weight']:.2g}, "
                 f"effective sample size {mean['weight_ess']:.0f}%), so RL has little to learn from. "
-                "Try --weight-scope token and --behaviour-mode tracking."
+                "In a new run, try --weight-scope token and --behaviour-mode tracking."
             )
         if mean["alike"] > 90:
             problems["alike"] = (
                 f"The text has collapsed: for {mean['alike']:.0f}% of images every sample scores the same, "
                 "so RL has no signal. "
-                "Try a higher --policy-temperature, a lower --lr or --rl-weight, or an earlier warm start."
+                "In a new run, try a higher --policy-temperature, a lower --lr or --rl-weight, "
+                "or an earlier warm start."
             )
         bad_endings = mean.get("bad_endings", 0)
         if bad_endings > 20 or mean["cut"] > 50:
             problems["endings"] = (
                 f"The text has collapsed: {bad_endings:.0f}% of samples end on a word like 'with' or "
                 f"'a', and {mean['cut']:.0f}% run into the length limit. "
-                "Try a lower --rl-weight, with the end token in the reward."
+                "In a new run, try a lower --rl-weight, with the end token in the reward."
             )
         validation = self._warm_start_cider
         if self._updates == self.WINDOW and validation and mean["baseline"] > 2 * validation + 0.5:

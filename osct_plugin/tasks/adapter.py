@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from fairseq import checkpoint_utils
 from fairseq.criterions import CRITERION_REGISTRY
 from fairseq.data import Dictionary
 from omegaconf import OmegaConf
@@ -47,6 +48,22 @@ def mend_training_config(cfg: Any) -> None:
         cfg.common.fp16_no_flatten_grads = True
     # Broadcasting a checkpoint would have to unpickle it.
     cfg.checkpoint.load_checkpoint_on_all_dp_ranks = True
+
+
+def forget_best_score() -> None:
+    """fairseq keeps the score of `checkpoint_best.pt` on a function, from when it loads a checkpoint."""
+    vars(checkpoint_utils.save_checkpoint).pop("best", None)
+
+
+def resume_within_epoch(iterator: Any, scale: float) -> None:
+    """fairseq counts its place in batches, and fails if larger ones or more ranks leave the epoch fewer."""
+    load_state_dict = iterator.load_state_dict
+
+    def load_scaled(state: dict[str, Any]) -> None:
+        place = min(int(scale * state["iterations_in_epoch"]), len(iterator) - 1)
+        load_state_dict(state | {"iterations_in_epoch": place})
+
+    iterator.load_state_dict = load_scaled
 
 
 def dictionary_of(vocabulary: Vocabulary) -> Dictionary:

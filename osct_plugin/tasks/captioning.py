@@ -2,6 +2,8 @@
 
 import logging
 from argparse import ArgumentParser
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -23,7 +25,7 @@ from osct_plugin.rewards.reward import Reward, RewardSettings
 from osct_plugin.rewards.spec import parse_reward
 from osct_plugin.rl import diagnostics
 from osct_plugin.rl.behaviour import BehaviourPolicy
-from osct_plugin.tasks import adapter, checkpoints
+from osct_plugin.tasks import adapter, checkpoints, resuming
 from osct_plugin.tasks.dataset import CaptionDataset
 from osct_plugin.tasks.flags import check_command, check_prefixes
 from osct_plugin.tasks.generation import DecodingTask
@@ -152,7 +154,8 @@ class CaptioningTask(DecodingTask):
             # Training steps are handed it inside a wrapper, if there are several ranks.
             self._model = model
             if self._command_cfg:
-                self.run = TrainingRun(self._command_cfg, self.data_description)
+                digests = resuming.data_digests(self._folder, self.features)
+                self.run = TrainingRun(self._command_cfg, self.data_description, digests)
         return model
 
     def build_criterion(self, cfg: Any) -> Any:
@@ -171,6 +174,8 @@ class CaptioningTask(DecodingTask):
             )
             self.behaviour = self.run.begin_rl(self.rl, self.restore_model)
             logger.info(f"reward: {self.rl.reward(self.run.terms).signature(self.vocabulary.segmenter)}")
+        if self.run:
+            self.run.settle(self.constraints, self.decoding)
         # Made now, so that a mistake in its flags shows before the first validation.
         self.validator = Validator(
             self.vocabulary, self._training_texts(), self.constraints.evaluation, self.cfg.perplexity_lm
@@ -185,6 +190,7 @@ class CaptioningTask(DecodingTask):
         if self.run:
             state["decoding"] = self.decoding or self.run.start.get("decoding")
             state |= {"validation": self.run.validation, "tuned": bool(self.run.start.get("tuned"))}
+            state |= {"settings": self.run.settings, "trained_on": self.run.trained_on}
         if self.run and self.run.pacer:
             state["pacing"] = self.run.pacer.state_dict()
         return state
@@ -194,9 +200,19 @@ class CaptioningTask(DecodingTask):
 
     def begin_epoch(self, epoch: int, model: Any) -> None:
         if self.run:
-            self.run.note_resumed_clock()
-        if self.run and epoch == 1:
-            self.run.note_start(self.constraints.to_carry())
+            self.run.begin_epoch(epoch, self.constraints.to_carry())
+
+    def get_batch_iterator(self, dataset: CaptionDataset, *args: Any, **kwargs: Any) -> Any:
+        iterator = super().get_batch_iterator(dataset, *args, **kwargs)
+        if self.run and self.run.batch_scale != 1:
+            adapter.resume_within_epoch(iterator, self.run.batch_scale)
+            self.run.batch_scale = 1
+        return iterator
+
+    @contextmanager
+    def _step(self) -> Iterator[None]:
+        with self.run.noting_failed_functions() if self.run else nullcontext():
+            yield
 
     def train_step(
         self,
@@ -212,7 +228,8 @@ class CaptioningTask(DecodingTask):
         if self.updater is None or self.updater.optimiser is not optimizer:
             scorer = self.dataset(sample["split"]).scorer
             self.updater = Updater(self.cfg, self._model, criterion, optimizer, scorer)
-        return self.updater(sample, ignore_grad)
+        with self._step():
+            return self.updater(sample, ignore_grad)
 
     def optimizer_step(self, optimizer: Any, model: Any, update_num: int) -> None:
         super().optimizer_step(optimizer, model, update_num)
@@ -226,8 +243,9 @@ class CaptioningTask(DecodingTask):
     ) -> tuple[Tensor, Any, dict[str, Any]]:
         scorer = self.dataset(sample["split"]).scorer
         require(scorer is not None, _NO_REFERENCES.format(sample["split"]))
-        loss, sample_size, log = super().valid_step(sample, model, criterion)
-        return loss, sample_size, log | self.validator(model, sample, scorer)
+        with self._step():
+            loss, sample_size, log = super().valid_step(sample, model, criterion)
+            return loss, sample_size, log | self.validator(model, sample, scorer)
 
     def reduce_metrics(self, logging_outputs: list[dict[str, Any]], criterion: Any) -> None:
         super().reduce_metrics(logging_outputs, criterion)

@@ -15,7 +15,7 @@ from osct_plugin.text.segmenters import stored_segmenter
 from osct_plugin.text.subwords import restore_vocabulary
 from osct_plugin.text.vocabulary import Vocabulary
 
-FORMAT = 2
+FORMAT = 3
 LM_FORMAT = 1
 _REMEDY = "Use the DATA folder that it was trained on, or tune it on this one with `osct train --from`."
 
@@ -33,6 +33,7 @@ def describe_data(folder: DataFolder) -> dict[str, Any]:
         "extractor": manifest.extractor,
         "feature_width": manifest.feature_width,
         "max_length": manifest.max_length,
+        "trained_on": folder.trained_on(),
     }
 
 
@@ -147,22 +148,22 @@ def shared_prior(states: list[dict[str, Any]], chosen: str | None) -> dict[str, 
     return None
 
 
-def starting_checkpoint(cfg: Any, data: dict[str, Any]) -> tuple[dict[str, Any] | None, bool]:
-    """The checkpoint that fairseq's trainer is about to load, if any, and whether that resumes a run.
+def starting_checkpoint(cfg: Any) -> tuple[Path | None, str, bool]:
+    """The file that fairseq's trainer is about to load, if any; its name; and whether that resumes a run.
 
     Args:
         cfg: the run's `checkpoint` config.
     """
     last = Path(cfg.save_dir, f"checkpoint_last{cfg.checkpoint_suffix or ''}.pt")
     if cfg.restore_file != "checkpoint_last.pt":
-        return open_checkpoint(cfg.restore_file, "--restore-file", data), not cfg.reset_optimizer
+        return Path(cfg.restore_file), "--restore-file", not cfg.reset_optimizer
     if last.exists():
-        return open_checkpoint(last, "The run in --save-dir,", data), not cfg.reset_optimizer
+        return last, "The run in --save-dir,", not cfg.reset_optimizer
     if cfg.continue_once:
-        return open_checkpoint(cfg.continue_once, "--continue-once", data), not cfg.reset_optimizer
+        return Path(cfg.continue_once), "--continue-once", not cfg.reset_optimizer
     if cfg.finetune_from_model is not None:
-        return open_checkpoint(cfg.finetune_from_model, "--finetune-from-model", data), False
-    return None, False
+        return Path(cfg.finetune_from_model), "--finetune-from-model", False
+    return None, "", False
 
 
 def check_fits_run(checkpoint: dict[str, Any], cfg: Any, resumes: bool) -> None:

@@ -103,6 +103,9 @@ class Pacer:
             logger.info(f"Validation has stalled, so the run ends at update {pace.last_update}.")
         self._report()
 
+    def forget_best(self) -> None:
+        self._pace.best, self._pace.validations_since_best = None, 0
+
     def state_dict(self) -> dict[str, Any]:
         return asdict(self._pace) | {"seconds": time.monotonic() - self._start}
 

@@ -75,6 +75,7 @@ class Constraints:
             if used:
                 shown = " ".join(f"{flag_of(name)} {value}" for name, value in settings.items() if value)
                 logger.info(f"{shown} applies to {', '.join(places)}")
+        self.settings, self.prior = self._prior_settings | self._rule_settings, prior
 
     def to_carry(self) -> dict[str, Any] | None:
         """What evaluation uses, whole, so that the checkpoint generates as it was validated."""

@@ -4,9 +4,10 @@ import atexit
 import logging
 import math
 import os
+from ast import literal_eval
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 from fairseq import metrics
+from omegaconf import OmegaConf
 
 from osct_plugin import history
 from osct_plugin.errors import DIVERGED, UserError, require
@@ -21,12 +23,13 @@ from osct_plugin.files import locked
 from osct_plugin.metrics import collapse
 from osct_plugin.models.base import Captioner
 from osct_plugin.rewards.reward import RewardSettings
-from osct_plugin.rewards.spec import CIDER_ALONE, Term, parse_reward
+from osct_plugin.rewards.spec import CIDER_ALONE, SUM, Term, parse_reward
 from osct_plugin.rl import diagnostics
 from osct_plugin.rl.behaviour import BehaviourPolicy
-from osct_plugin.tasks import adapter, checkpoints
+from osct_plugin.tasks import adapter, checkpoints, resuming
 from osct_plugin.tasks.flags import check_training_flags
 from osct_plugin.tasks.pacing import Pacer
+from osct_plugin.tasks.prior_options import Constraints
 from osct_plugin.tasks.validation import FIGURES, term_figures
 
 logger = logging.getLogger(__name__)
@@ -49,7 +52,7 @@ class RlNeeds:
 class TrainingRun:
     """Mistakes are caught as it is made. Later they would end in a traceback and leave a `crash.pt`."""
 
-    def __init__(self, cfg: Any, data_description: dict[str, Any]) -> None:
+    def __init__(self, cfg: Any, data_description: dict[str, Any], data_digests: dict[str, str]) -> None:
         """Take the whole config of the command."""
         self.terms = parse_reward(cfg.task.reward)
         check_training_flags(cfg, term_figures(self.terms))
@@ -59,29 +62,112 @@ class TrainingRun:
         self._writes = not (cfg.checkpoint.no_save or cfg.distributed_training.distributed_rank)
         if self._writes and self._history_path.parent.is_dir():
             _hold_until_exit(self._history_path.parent.resolve())
-        checkpoint, self.resumes = checkpoints.starting_checkpoint(cfg.checkpoint, data_description)
+        self._start_path, flag, self.resumes = checkpoints.starting_checkpoint(cfg.checkpoint)
+        checkpoint = self._start_path and checkpoints.open_checkpoint(
+            self._start_path, flag, data_description
+        )
         if checkpoint:
             checkpoints.check_fits_run(checkpoint, cfg, self.resumes)
         self.start: dict[str, Any] = checkpoint["task_state"] if checkpoint else {}
         """The `task_state` of the checkpoint that training starts from."""
         self._resumed = self.start if self.resumes else {}
-        self._warm_start_cider = None if self.resumes else self.start.get("validation_cider")
+        self.trained_on = sorted({*self.start.get("trained_on", ()), *data_description["trained_on"]})
 
-        done = checkpoints.updates_of(checkpoint) if checkpoint and self.resumes else 0
+        self.settings = resuming.settings_in(OmegaConf.to_container(cfg, resolve=True, enum_to_str=True))
+        self.settings["contents"] |= data_digests
+        self.settings["functions"] = resuming.function_digests(self.terms)
+        self._note_warm_start()
+        warm_start = {} if self.resumes else self.start
+        self._warm_start_figures = resuming.comparable_figures(warm_start, self.settings, data_digests)
+
+        resumed = checkpoint if checkpoint and self.resumes else None
+        done = checkpoints.updates_of(resumed) if resumed else 0
         self.pacer = Pacer(cfg, self._resumed.get("pacing"), done) if Pacer.is_wanted(cfg.task) else None
-        if 0 < cfg.optimization.max_update <= done:
-            # fairseq would train one more.
-            logger.info(f"The run has had its {done:,} updates. To go on, raise --max-update.")
-            raise SystemExit(0)
+        self._settings_before = resumed and resuming.recorded_settings(resumed)
+        next_epoch = resumed["extra_state"]["train_iterator"]["epoch"] if resumed else 1
+        self._is_finished = (
+            0 < cfg.optimization.max_update <= done or 0 < cfg.optimization.max_epoch < next_epoch
+        )
+        self.batch_scale = _in_a_step(resumed["cfg"]) / _in_a_step(cfg) if resumed else 1.0
+        """How many of its batches make one of those that it had before it resumed."""
+        self._forgets_best = False
         self._window_sums: Counter[str] = Counter()
         self._history_begun = False
         self._resumed_at, self._seconds_lost = done, 0.0
         # A reward of other terms is on another scale.
-        comparable = self._warm_start_cider if self.terms == CIDER_ALONE else None
+        comparable = self._warm_start_figures.get("cider") if self.terms == CIDER_ALONE else None
         self._monitor = diagnostics.Monitor(comparable and comparable / 100)
         self.validation: dict[str, float] = {}
         """The latest figures."""
         self._warned_of_collapse = False
+
+    def _note_warm_start(self) -> None:
+        """A resumed run does not need its warm start, but would silently ignore another one."""
+        path = self._cfg.checkpoint.finetune_from_model
+        if path and Path(path).is_file():
+            weights = checkpoints.open_alone(Path(path))["model"]
+            self.settings["contents"]["--finetune-from-model"] = resuming.tensor_digest(weights)
+
+    def settle(self, constraints: Constraints, decoding: str | None) -> None:
+        """Take the last of its settings. A run that resumes must then agree with its checkpoint."""
+        self.settings["fixed"] |= resuming.prior_flags(constraints.settings)
+        self.settings["steps"]["--decoding"] = decoding or self.start.get("decoding") or "beam"
+        if constraints.prior:
+            self.settings["contents"]["the prior"] = resuming.tensor_digest(constraints.prior.content())
+        before = self._settings_before
+        if not (before and self._start_path):
+            return
+        mended = resuming.check_changes(
+            before, self.settings, self._start_path, self._is_finished, self.start["osct_format"]
+        )
+        if self._is_finished:
+            # fairseq would train one more.
+            logger.info(
+                f"The run has had its {self._resumed_at:,} updates. To go on, raise --max-update or --max-epoch."
+            )
+            raise SystemExit(0)
+        self.settings["contents"] = before["contents"] | self.settings["contents"]
+        if before["steps"]["--lr"] != self.settings["steps"]["--lr"]:
+            # Some schedules would go on at the rate in the optimiser's state.
+            overrides = literal_eval(self._cfg.checkpoint.optimizer_overrides)
+            self._cfg.checkpoint.optimizer_overrides = repr({"lr": self._cfg.optimization.lr[0]} | overrides)
+        metric = self._cfg.checkpoint.best_checkpoint_metric
+        self._forgets_best = bool(mended) and (metric == SUM or resuming.function_name(metric) in mended)
+
+    def begin_epoch(self, epoch: int, prior: dict[str, Any] | None) -> None:
+        self._note_resumed_clock()
+        if self._forgets_best:
+            self._forget_best()
+        # A curve starts at the warm start's score, unless a prior now changes how that is measured.
+        before = self.start.get("prior")
+        is_alike = (prior and prior["settings"]) == (before and before["settings"])
+        if epoch == 1 and self._warm_start_figures and is_alike:
+            self._record("valid", self._warm_start_figures)
+
+    def _forget_best(self) -> None:
+        """Scores under a function that has been mended cannot be compared with those to come."""
+        self._forgets_best = False
+        adapter.forget_best_score()
+        if self.pacer:
+            self.pacer.forget_best()
+        if self._writes:
+            for best in sorted(self._history_path.parent.glob("checkpoint[._]best*.pt")):
+                best.replace(best.with_name(f"before_mending_{best.name}"))
+        message = "The reward was mended, so the best checkpoint is chosen among those from here on."
+        logger.warning(message)
+        self._record("warning", {"message": message})
+
+    @contextmanager
+    def noting_failed_functions(self) -> Iterator[None]:
+        """Its message asks the user to mend a function that fails, so the run must then resume."""
+        try:
+            yield
+        except UserError as error:
+            failed = [term for term in self.terms if term.function and term.function.spec in str(error)]
+            # The digests from the start, since the file may have been edited while the run went on.
+            digests = [self.settings["functions"][resuming.function_name(term.name)] for term in failed]
+            resuming.note_failed_functions(self._history_path.parent, digests)
+            raise
 
     def begin_rl(self, needs: RlNeeds, restore_model: Callable[..., Captioner]) -> BehaviourPolicy | None:
         if not self.start:
@@ -96,7 +182,9 @@ class TrainingRun:
         if needs.behaviour_path is None:
             return None
         path = needs.behaviour_path
-        model = restore_model(checkpoints.open_checkpoint(path, "--behaviour-path", self._data_description))
+        checkpoint = checkpoints.open_checkpoint(path, "--behaviour-path", self._data_description)
+        self.settings["contents"]["--behaviour-path"] = resuming.tensor_digest(checkpoint["model"])
+        model = restore_model(checkpoint)
         # fairseq moves only the modules that it trains.
         if torch.cuda.is_available() and not self._cfg.common.cpu:
             model.cuda()
@@ -110,12 +198,6 @@ class TrainingRun:
                     "run's tracking policy. Name the file that the run began with, or a new --save-dir."
                 ) from error
         return behaviour
-
-    def note_start(self, prior: dict[str, Any] | None) -> None:
-        """A curve starts at the warm start's score, unless a prior now changes how that is measured."""
-        before = self.start.get("prior")
-        if self._warm_start_cider and (prior and prior["settings"]) == (before and before["settings"]):
-            self._record("valid", {**self.start.get("validation", {}), "cider": self._warm_start_cider})
 
     def note_rl_update(self, sums: dict[str, float]) -> None:
         for problem in self._monitor.observe(sums):
@@ -139,7 +221,7 @@ class TrainingRun:
         if self.pacer:
             self.pacer.after_validation(float(stats[self._cfg.checkpoint.best_checkpoint_metric]))
 
-    def note_resumed_clock(self) -> None:
+    def _note_resumed_clock(self) -> None:
         """fairseq restarts its clock on resuming at an epoch's end. The history has the time until then."""
         if self._resumed_at and self._writes and self._history_path.exists():
             records = history.read_history(self._history_path).records
@@ -166,6 +248,7 @@ class TrainingRun:
             run = {"arch": cfg.model._name, "criterion": cfg.criterion._name, "data": data, "start": start}
             run["metric"] = cfg.checkpoint.best_checkpoint_metric
             run["functions"] = [term.name for term in self.terms if term.function]
+            run["reward"] = {term.name: term.weight for term in self.terms}
             run["tuned"] = bool(self.start.get("tuned"))
             history.append(path, {"kind": "run", "format": history.FORMAT, **run})
             self._history_begun = True
@@ -175,6 +258,12 @@ class TrainingRun:
             "seconds": self._seconds_lost + _training_seconds(),
         }
         history.append(path, {"kind": kind, **place, **figures})
+
+
+def _in_a_step(cfg: Any) -> int:
+    """How much the ranks take from the loader at a time."""
+    size = cfg["dataset"]["batch_size"] or cfg["dataset"]["max_tokens"] or 1
+    return size * cfg["distributed_training"]["distributed_world_size"]
 
 
 def _training_seconds() -> float:
