@@ -13,10 +13,26 @@ from omegaconf import OmegaConf
 
 from osct_plugin.text.vocabulary import Vocabulary
 
+_OPEN = "auto"
+
 
 def set_flag_defaults(parser: ArgumentParser) -> None:
     """fairseq would round --batch-size 20 down to 16, and stop at 200 tokens whatever the data's limit."""
-    parser.set_defaults(required_batch_size_multiple=1, max_len_b=1_000_000)
+    parser.set_defaults(required_batch_size_multiple=1, max_len_b=1_000_000, best_checkpoint_metric=_OPEN)
+
+
+def leaves_metric_open(cfg: Any) -> bool:
+    """Under hydra the defaults are fairseq's own, so there "loss" may not have been asked for."""
+    metric = cfg.checkpoint.best_checkpoint_metric
+    return metric == _OPEN or (metric == "loss" and "job_logging_cfg" in cfg)
+
+
+def choose_metric(cfg: Any, metric: str, maximize: bool) -> None:
+    cfg.checkpoint.best_checkpoint_metric = metric
+    # A schedule that watches the metric has its own copy of the direction.
+    for section in (cfg.checkpoint, cfg.lr_scheduler):
+        if maximize and OmegaConf.is_dict(section) and "maximize_best_checkpoint_metric" in section:
+            section.maximize_best_checkpoint_metric = True
 
 
 def command_config(task_cfg: Any) -> Any:

@@ -40,7 +40,8 @@ def check_training_flags(cfg: Any, reward_figures: Sequence[str]) -> None:
             "To score that, use fairseq-generate --gen-subset train, then osct score."
         )
     saving = cfg.checkpoint
-    _check_metric(saving.best_checkpoint_metric, saving.maximize_best_checkpoint_metric, reward_figures)
+    if not adapter.leaves_metric_open(cfg):
+        check_metric(saving.best_checkpoint_metric, saving.maximize_best_checkpoint_metric, reward_figures)
     resets = any(saving[f"reset_{part}"] for part in ("optimizer", "lr_scheduler", "meters", "dataloader"))
     if saving.finetune_from_model and (resets or saving.restore_file != "checkpoint_last.pt"):
         raise UserError(
@@ -49,7 +50,7 @@ def check_training_flags(cfg: Any, reward_figures: Sequence[str]) -> None:
         )
 
 
-def _check_metric(metric: str, maximize: bool, reward_figures: Sequence[str]) -> None:
+def check_metric(metric: str, maximize: bool, reward_figures: Sequence[str]) -> None:
     """The wrong direction would keep the worst checkpoint as the best."""
     more_is_better = (*_MORE_IS_BETTER, *reward_figures)
     if metric in _LESS_IS_BETTER:

@@ -27,7 +27,7 @@ from osct_plugin.rewards.spec import CIDER_ALONE, SUM, Term, parse_reward
 from osct_plugin.rl import diagnostics
 from osct_plugin.rl.behaviour import BehaviourPolicy
 from osct_plugin.tasks import adapter, checkpoints, resuming
-from osct_plugin.tasks.flags import check_training_flags
+from osct_plugin.tasks.flags import check_metric, check_training_flags
 from osct_plugin.tasks.pacing import Pacer
 from osct_plugin.tasks.prior_options import Constraints
 from osct_plugin.tasks.validation import FIGURES, term_figures
@@ -66,6 +66,9 @@ class TrainingRun:
         checkpoint = self._start_path and checkpoints.open_checkpoint(
             self._start_path, flag, data_description
         )
+        resumed = checkpoint if checkpoint and self.resumes else None
+        if adapter.leaves_metric_open(cfg):
+            self._choose_metric(resumed["cfg"]["checkpoint"] if resumed else None)
         if checkpoint:
             checkpoints.check_fits_run(checkpoint, cfg, self.resumes)
         self.start: dict[str, Any] = checkpoint["task_state"] if checkpoint else {}
@@ -80,7 +83,6 @@ class TrainingRun:
         warm_start = {} if self.resumes else self.start
         self._warm_start_figures = resuming.comparable_figures(warm_start, self.settings, data_digests)
 
-        resumed = checkpoint if checkpoint and self.resumes else None
         done = checkpoints.updates_of(resumed) if resumed else 0
         self.pacer = Pacer(cfg, self._resumed.get("pacing"), done) if Pacer.is_wanted(cfg.task) else None
         self._settings_before = resumed and resuming.recorded_settings(resumed)
@@ -100,6 +102,19 @@ class TrainingRun:
         self.validation: dict[str, float] = {}
         """The latest figures."""
         self._warned_of_collapse = False
+
+    def _choose_metric(self, resumed: dict[str, Any] | None) -> None:
+        """RL tends to raise the cross-entropy, so its best checkpoint is the one with the best reward."""
+        cfg = self._cfg
+        if resumed:
+            metric, maximize = resumed["best_checkpoint_metric"], resumed["maximize_best_checkpoint_metric"]
+        elif hasattr(adapter.criterion_class(cfg.criterion), "needs"):
+            metric, maximize = "cider" if self.terms == CIDER_ALONE else SUM, True
+        else:
+            metric, maximize = "loss", False
+        adapter.choose_metric(cfg, metric, maximize)
+        if not resumed:
+            check_metric(metric, cfg.checkpoint.maximize_best_checkpoint_metric, term_figures(self.terms))
 
     def _note_warm_start(self) -> None:
         """A resumed run does not need its warm start, but would silently ignore another one."""
@@ -173,11 +188,6 @@ class TrainingRun:
         if not self.start:
             logger.warning(
                 "RL from random weights rarely learns. Give a warm start with --finetune-from-model."
-            )
-        if self._cfg.checkpoint.best_checkpoint_metric == "loss":
-            logger.warning(
-                "checkpoint_best.pt will have the lowest cross-entropy, which RL tends to raise. "
-                "Add --best-checkpoint-metric cider --maximize-best-checkpoint-metric."
             )
         if needs.behaviour_path is None:
             return None

@@ -300,7 +300,7 @@ def test_start_up_logs_the_reward_and_warns_of_no_warm_start(animals, caplog):
     with caplog.at_level(logging.INFO):
         build(animals, "--criterion", "scst", "--reward-sigma", 15)
     assert "reward: CIDEr-D|sigma:15|df:train|bleu4:0|end-token:yes" in caplog.text
-    assert "--finetune-from-model" in caplog.text and "lowest cross-entropy" in caplog.text
+    assert "--finetune-from-model" in caplog.text
 
 
 def test_no_flag_of_ours_is_one_that_fairseq_would_silently_keep_for_itself():

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import PLUGIN, build, save_checkpoint
+from helpers import PLUGIN, ROOT, build, save_checkpoint
 from osct_plugin.errors import UserError
 from programs import command
 
@@ -84,3 +84,35 @@ def test_a_checkpoint_with_a_setting_that_is_gone_is_still_validated(animals, wa
     flags = ["--path", tmp_path / "rl.pt", "--batch-size", 25, "--num-workers", 0]
     result = command("fairseq-validate", animals, *PLUGIN, *flags)
     assert f"cider {checkpoint['task_state']['validation_cider']:g} " in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "metric", "maximize"),
+    [
+        ("--criterion scst", "cider", True),
+        ("--criterion ngram_scst --reward cider=-1,rouge_l", "reward_sum", True),
+        ("--criterion scst --best-checkpoint-metric loss", "loss", False),
+        ("--criterion cross_entropy", "loss", False),
+    ],
+)
+def test_the_best_checkpoint_of_rl_has_the_best_reward(animals, flags, metric, maximize):
+    cfg = build(animals, *flags.split(), "--optimizer", "adam", "--lr-scheduler", "reduce_lr_on_plateau").cfg
+    assert cfg.checkpoint.best_checkpoint_metric == metric
+    assert cfg.checkpoint.maximize_best_checkpoint_metric == maximize
+    assert cfg.lr_scheduler.maximize_best_checkpoint_metric == maximize
+
+
+def test_the_reward_chooses_under_hydra_too(animals, tmp_path):
+    flags = [
+        "--config-dir",
+        ROOT / "configs",
+        "--config-name",
+        "prior_paper_ed_3gram",
+        f"task.data={animals}",
+    ]
+    flags += ["+model.width=8", "optimization.max_update=1", "dataset.num_workers=0"]
+    flags += ["checkpoint.best_checkpoint_metric=loss", "checkpoint.maximize_best_checkpoint_metric=false"]
+    command("fairseq-hydra-train", *flags, cwd=tmp_path)
+    best = torch.load(tmp_path / "checkpoints/checkpoint_best.pt")
+    assert best["extra_state"]["best"] == best["task_state"]["validation_cider"]
+    assert best["cfg"]["lr_scheduler"]["maximize_best_checkpoint_metric"]
