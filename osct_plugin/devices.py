@@ -11,6 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from osct_plugin.errors import UserError
+
+SMALLER_BATCHES = (
+    "Lower --batch-size, and run again to resume. With fairseq-train, raise --update-freq to match."
+)
+
 
 class _HeldWeights:
     """Matrices in the layout that a CPU multiplies fastest."""
@@ -43,6 +49,17 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def memory_explained(work: str, remedy: str) -> Iterator[None]:
+    """fairseq's trainer skips a batch that does not fit, and so would skip every batch for ever."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(words in str(error) for words in ("out of memory", "can't allocate memory")):
+            raise
+        raise UserError(f"There is too little memory for {work}. {remedy}") from error
 
 
 @contextmanager

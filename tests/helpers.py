@@ -115,7 +115,7 @@ def config_of(arguments):
     cfg = pickle.loads(_default_config())
     for section in ("common", "dataset", "checkpoint", "ema", "optimization", "distributed_training"):
         for key in cfg[section].keys() & vars(args).keys():
-            if getattr(args, key) != defaults.get(key):
+            if getattr(args, key) != defaults.get(key) or key == "best_checkpoint_metric":
                 cfg[section][key] = getattr(args, key)
     for section, registry, name in (
         ("task", tasks.TASK_DATACLASS_REGISTRY, args.task),

@@ -17,6 +17,7 @@ from osct_plugin.rl import diagnostics
 from osct_plugin.rl.estimators import Weighting, extreme_samples, leave_one_out_baseline, policy_gradient_loss
 from osct_plugin.rl.policy import Policies, Policy, Rescoring, cross_entropy
 from osct_plugin.rl.rollout import Collected, Drawn, Sampler
+from osct_plugin.tasks import adapter
 from osct_plugin.tasks.captioning import CaptioningTask
 from osct_plugin.tasks.training_run import RlNeeds
 from osct_plugin.text.vocabulary import PAD
@@ -35,6 +36,7 @@ class SelfCritical(FairseqCriterion):
         require(isinstance(task, CaptioningTask), "Self-critical training needs --task captioning.")
         self.cfg, self.behaviour, self.constraints = cfg, task.behaviour, task.constraints
         self.weighting, self.kl_weight, self.tracked_samples = Weighting(), 0.0, 0
+        self._shares_updates = adapter.passes_in_an_update(task.cfg) > 1
         self.sample_target, self.sample_behaviour = Sampler(), Sampler()
         samples_under_prior = self.constraints.sampling and self.constraints.sampling.prior
         evaluates_under_prior = self.constraints.evaluation and self.constraints.evaluation.prior
@@ -55,7 +57,7 @@ class SelfCritical(FairseqCriterion):
 
     def forward(
         self, model: Captioner, sample: dict[str, Any], reduce: bool = True
-    ) -> tuple[Tensor, int, Log]:
+    ) -> tuple[Tensor, Tensor | int, Log]:
         """The update on a batch, which fairseq calls `sample`. One encoder pass serves both of its steps."""
         policies = self.policies(model, sample)
         if not model.training:
@@ -75,7 +77,7 @@ class SelfCritical(FairseqCriterion):
 
     def learn(
         self, model: Captioner, policies: Policies, collected: Collected | None, sample: dict[str, Any]
-    ) -> tuple[Tensor, int, Log]:
+    ) -> tuple[Tensor, Tensor | int, Log]:
         """The second step. Validation collects nothing, so its loss is cross-entropy alone.
 
         The loss includes a tracking policy's, which shares no weight with the target's.
@@ -96,8 +98,10 @@ class SelfCritical(FairseqCriterion):
             total, tokens = cross_entropy(model.decoder, policies.target.context, references)
             loss = loss + (1 - alpha) * total / tokens
             log["nll"] = total.detach()
-        # fairseq divides by the summed sample sizes, which leaves a mean over the batches of an update.
-        return loss * images + tracking_loss, images, log | {"loss": loss.detach() * images}
+        # fairseq takes the mean of an update's passes, weighted by their sizes. By tokens, that is the policy
+        # gradient of one large batch. A lone pass needs no weight, and so no count from the device.
+        size = log["tokens"] if collected and self._shares_updates else images
+        return loss * size + tracking_loss, size, log | {"loss": loss.detach() * images, "sample_size": size}
 
     def policy_gradient(
         self, target: Policy, behaviour: Policy | None, collected: Collected

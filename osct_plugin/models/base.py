@@ -65,6 +65,8 @@ class CaptionDecoder(models.FairseqIncrementalDecoder):
     banned: Tensor
     is_frozen = False
     """Whether all but an adapter is fixed, the output layer too, in a precision that was chosen for it."""
+    may_wait = False
+    """Whether the host may wait for a GPU to spare it work. That pays for a large model, but bars a graph."""
     shares_prefixes = False
     """Whether it takes a `Packing.sharing`, which needs it to go through `pack` and `unpack` alone."""
 
@@ -124,7 +126,7 @@ class CaptionDecoder(models.FairseqIncrementalDecoder):
         if incremental_state is not None:
             return self._search_step(prev_output_tokens, encoder_out, incremental_state), None
         previous = prev_output_tokens.unsqueeze(1)
-        packing = Packing.of(previous != self.dictionary.pad())
+        packing = Packing.of(previous != self.dictionary.pad(), self.may_wait)
         hidden = self.teacher_forced(previous, self.context(encoder_out), packing)
         if self.training:
             return self.output(hidden), packing

@@ -23,9 +23,9 @@ class Packing:
     """If places share their work, the token that stands for each place in the flattened grid."""
 
     @classmethod
-    def of(cls, mask: Tensor) -> "Packing":
-        """`mask` is false for padding. A GPU keeps the padding, since finding it would make the host wait."""
-        if not mask.is_cpu or mask.all():
+    def of(cls, mask: Tensor, may_wait: bool = False) -> "Packing":
+        """`mask` is false for padding. Finding that on a GPU makes the host wait, so it needs `may_wait`."""
+        if not (mask.is_cpu or may_wait) or mask.all():
             return cls(tuple(mask.shape))
         kept = mask.flatten()
         if spare := -int(kept.sum()) % devices.row_multiple():

@@ -82,7 +82,7 @@ class PretrainedDecoder(CaptionDecoder):
     The rest stays in evaluation mode, which switches off the dropout that such models call as a function.
     """
 
-    is_frozen = shares_prefixes = True
+    is_frozen = may_wait = shares_prefixes = True
 
     def __init__(
         self, cfg: PretrainedConfig, name: str, dtype: torch.dtype, dictionary: Dictionary, max_length: int

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from osct_plugin.devices import SMALLER_BATCHES
 from osct_plugin.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ class ReplayedPass:
         except torch.OutOfMemoryError as error:
             raise UserError(
                 "The GPU has too little memory for this update as a CUDA graph. "
-                "Lower --batch-size and raise --update-freq, or add --eager."
+                f"{SMALLER_BATCHES} Or give it --eager."
             ) from error
         except RuntimeError as error:
             return str(error)

@@ -50,7 +50,7 @@ class Policy:
 
     def _tree(self, tokens: Tensor, mask: Tensor) -> Packing:
         if not self.shares_prefixes(tokens.size(1)):
-            return Packing.of(mask)
+            return Packing.of(mask, self.decoder.may_wait)
         differs = tokens.unsqueeze(1) != tokens.unsqueeze(2)
         return Packing.sharing(mask, differs.cumsum(dim=3) == 0)
 
@@ -102,7 +102,7 @@ def cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """The loss summed over the tokens of references (images, texts, length), and their number."""
     mask = references != PAD
-    packing = Packing.of(mask)
+    packing = Packing.of(mask, decoder.may_wait)
     logits = logits_of(decoder, decoder.hidden_states(references, context, packing))
     log_probs = log_probabilities(logits, packing.pack(references))
     return -(log_probs * packing.pack(mask)).sum(), mask.sum()

@@ -61,7 +61,7 @@ def roll_out(policy: Policy, sampled: int, greedy: bool, constraint: "Constraint
     """Draw `sampled` texts for each image and then, if `greedy`, its greedy text, all in one batch.
 
     On a CPU finished rows are dropped, and rows that start alike are computed once. Elsewhere every shape is
-    fixed, so that the loop can be captured.
+    fixed, so that the loop can be captured, but a decoder that `may_wait` stops once all its texts end.
     """
     with torch.inference_mode(), parametrize.cached(), policy.decoder.weights_held_still():
         tokens, log_probs = _steps(policy, sampled, greedy, constraint)
@@ -111,7 +111,7 @@ def _steps(
         texts.append(previous)
         log_probs.append(log_prob.masked_fill(is_greedy | ~unfinished, 0))
         unfinished = unfinished & (previous != END)
-        if unfinished.is_cpu and not unfinished.any():
+        if (unfinished.is_cpu or decoder.may_wait) and not unfinished.any():
             break
     return texts[1:], log_probs
 

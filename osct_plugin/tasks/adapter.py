@@ -41,6 +41,12 @@ def command_config(task_cfg: Any) -> Any:
     return root if "common_eval" in root else None
 
 
+def passes_in_an_update(task_cfg: Any) -> int:
+    """The most batches whose gradients are added up, over --update-freq and the ranks."""
+    cfg = command_config(task_cfg)
+    return max(cfg.optimization.update_freq) * cfg.distributed_training.distributed_world_size if cfg else 1
+
+
 def is_interactive() -> bool:
     """That command's config is like any other's, and it would fail only on its first line of input."""
     return Path(sys.argv[0]).name == "fairseq-interactive"

@@ -18,6 +18,7 @@ from torch import Tensor
 from osct_plugin.compat.collector import collector_paused
 from osct_plugin.data.features import FeatureFile
 from osct_plugin.data.folder import FEATURES, DataFolder
+from osct_plugin.devices import SMALLER_BATCHES, memory_explained
 from osct_plugin.errors import UserError, require
 from osct_plugin.models.base import Captioner
 from osct_plugin.options import option
@@ -39,6 +40,9 @@ logger = logging.getLogger(__name__)
 
 
 _NO_REFERENCES = "The {} split lacks references, so it can only be generated."
+_SMALLER_VALIDATION = (
+    "Lower --batch-size, and run again to resume. With fairseq-train, lower --batch-size-valid."
+)
 PRECISIONS: Any = ChoiceEnum(["auto", "bfloat16", "float32"])
 DECODINGS: Any = ChoiceEnum(["beam", "consensus"])
 
@@ -210,8 +214,11 @@ class CaptioningTask(DecodingTask):
         return iterator
 
     @contextmanager
-    def _step(self) -> Iterator[None]:
-        with self.run.noting_failed_functions() if self.run else nullcontext():
+    def _step(self, sample: dict[str, Any], remedy: str) -> Iterator[None]:
+        with (
+            memory_explained(f"a {sample['split']} batch of {sample['nsentences']:,}", remedy),
+            self.run.noting_failed_functions() if self.run else nullcontext(),
+        ):
             yield
 
     def train_step(
@@ -228,7 +235,7 @@ class CaptioningTask(DecodingTask):
         if self.updater is None or self.updater.optimiser is not optimizer:
             scorer = self.dataset(sample["split"]).scorer
             self.updater = Updater(self.cfg, self._model, criterion, optimizer, scorer)
-        with self._step():
+        with self._step(sample, SMALLER_BATCHES):
             return self.updater(sample, ignore_grad)
 
     def optimizer_step(self, optimizer: Any, model: Any, update_num: int) -> None:
@@ -243,7 +250,7 @@ class CaptioningTask(DecodingTask):
     ) -> tuple[Tensor, Any, dict[str, Any]]:
         scorer = self.dataset(sample["split"]).scorer
         require(scorer is not None, _NO_REFERENCES.format(sample["split"]))
-        with self._step():
+        with self._step(sample, _SMALLER_VALIDATION):
             loss, sample_size, log = super().valid_step(sample, model, criterion)
             return loss, sample_size, log | self.validator(model, sample, scorer)
 

@@ -138,7 +138,8 @@ class TrainingRun:
         if self._is_finished:
             # fairseq would train one more.
             logger.info(
-                f"The run has had its {self._resumed_at:,} updates. To go on, raise --max-update or --max-epoch."
+                f"The run has had its {self._resumed_at:,} updates. "
+                "To go on, raise --max-update or --max-epoch."
             )
             raise SystemExit(0)
         self.settings["contents"] = before["contents"] | self.settings["contents"]

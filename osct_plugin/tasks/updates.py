@@ -56,12 +56,12 @@ class Updater:
 
         self._replayed: ReplayedPass | None = None
         self._replayed_draw: ReplayedPass | None = None
-        self._split, self._total_scale = "", 0.0
+        self._dummy: dict[str, Any] = {"nsentences": 0}
+        self._total_scale = 0.0
         models = [model, self._behaviour.model] if self._behaviour else [model]
         self._trained = [part for model in models for part in model.parameters() if part.requires_grad]
-        # A pretrained model reads the number of images on the host, to write its prompt.
-        is_frozen = any(model.decoder.is_frozen for model in models)
-        if scorer and can_capture(self._device) and not (cfg.eager or scales_loss or is_frozen):
+        waits = any(model.decoder.may_wait for model in models)
+        if scorer and can_capture(self._device) and not (cfg.eager or scales_loss or waits):
             constraints = criterion.constraints.sampling, criterion.constraints.baseline
             is_capturable = all(constraint.capturable for constraint in constraints if constraint)
             if is_capturable and scorer.on_device:
@@ -81,6 +81,11 @@ class Updater:
 
     def __call__(self, sample: dict[str, Any], ignore_grad: bool) -> tuple[Tensor, Any, dict[str, Any]]:
         """Add the batch's gradients to those of the target and of a tracking policy."""
+        if sample["split"] != self._dummy.get("split", sample["split"]):
+            # A rank that has no batch left gets the first of fairseq's latest loader, be that validation's.
+            sample = self._dummy
+        elif sample["nsentences"] > self._dummy["nsentences"]:
+            self._dummy = sample
         if distributed.is_initialized():
             # fairseq seeds every rank alike, so they would all draw the same noise.
             torch.manual_seed(int(torch.randint(2**31, ())) + distributed.get_rank())
@@ -109,7 +114,6 @@ class Updater:
     def _replay(
         self, replayed: ReplayedPass, sample: dict[str, Any], ignore_grad: bool
     ) -> tuple[Tensor, Any, dict[str, Any]]:
-        self._split = sample["split"]
         regions = {name: sample["net_input"][name] for name in ("features", "padding_mask")}
         room = self._model.decoder.max_length - sample["target"].size(1)
         target = functional.pad(sample["target"], (0, room), value=PAD)
@@ -123,13 +127,17 @@ class Updater:
         copies = torch._foreach_mul(gradients, 1 - ignore_grad)
         for weights, gradient in zip(self._trained, copies, strict=True):
             weights.grad = gradient if weights.grad is None else weights.grad.add_(gradient)
-        return log["loss"], sample["nsentences"], log | term_sums | {"ntokens": sample["ntokens"]}
+        return (
+            log["loss"],
+            log.get("sample_size", sample["nsentences"]),
+            log | term_sums | {"ntokens": sample["ntokens"]},
+        )
 
     def _sample(self, batch: Tensors) -> dict[str, Any]:
         """A graph's flat inputs, in the form that the criterion reads."""
         target = batch["target"]
         return {
-            "split": self._split,
+            "split": self._dummy["split"],
             "nsentences": len(target),
             "ntokens": 0,
             "net_input": {

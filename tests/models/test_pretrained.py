@@ -13,13 +13,27 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import osct_plugin
-from helpers import PLUGIN, ROOT, TRAINING, batch, build, log_policy, logged, osct, save_checkpoint, train
+from helpers import (
+    PLUGIN,
+    ROOT,
+    TRAINING,
+    OffTheCpu,
+    batch,
+    build,
+    log_policy,
+    logged,
+    osct,
+    save_checkpoint,
+    train,
+)
 from osct_plugin import CaptionModel, UserError
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.inference.tuning import write_start
 from osct_plugin.models.packing import Packing
 from osct_plugin.models.pretrained import FIRST_ID
 from osct_plugin.rl.log_probs import FrozenHeadLogits, log_probabilities
+from osct_plugin.rl.policy import Policy, Rescoring, cross_entropy
+from osct_plugin.rl.rollout import roll_out
 from osct_plugin.run import recipes
 from osct_plugin.vision import captioners
 from programs import command
@@ -126,6 +140,25 @@ def test_chunked_logits_give_the_plain_gradient(tiny):
         torch.autograd.grad(part @ weights, hidden)[0] for part in (log_probabilities(logits, tokens), plain)
     )
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
+
+
+@ONE_FAMILY
+def test_off_the_cpu_a_roll_out_stops_early_and_padding_is_not_computed(tiny):
+    run, tokens_run = build(tiny.data, *FLAGS, arch="pretrained"), []
+    decoder, end = run.model.eval().decoder, run.task.target_dictionary.eos()
+    context = run.model.context(batch(run, [0, 1])["net_input"])
+    policy = Policy(decoder, {name: part.as_subclass(OffTheCpu) for name, part in context.items()}, 1)
+    decoder.banned = decoder.banned.as_subclass(OffTheCpu)
+    decoder.output.bias[end] = 100
+    drawn = roll_out(policy, 3, greedy=False).tokens
+    assert not drawn.is_cpu and drawn.shape == (2, 3, 1)
+
+    embedding = decoder.language_model.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, inputs, __: tokens_run.append(inputs[0].numel()))
+    texts = torch.tensor([[[9, 9, 9, end]], [[end, 1, 1, 1]]]).as_subclass(OffTheCpu)
+    Rescoring(texts, policy, None)
+    cross_entropy(decoder, policy.context, texts)
+    assert tokens_run == [5, 5]
 
 
 @given(text=st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1) | st.just("a <image> </s> b"))

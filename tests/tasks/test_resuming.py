@@ -29,8 +29,9 @@ def begun(animals, warm_start, gru, tmp_path_factory):
 
 def flags_in(folder):
     flags = f"""
-        --criterion offpolicy_scst --samples 2 --behaviour-path {folder}/gru.pt --finetune-from-model {folder}/xe.pt
-        --reward cider,{folder}/reward.py:mine --prior ngram --prior-path {folder}/texts.txt --prior-min-count 1
+        --criterion offpolicy_scst --samples 2 --reward cider,{folder}/reward.py:mine
+        --behaviour-path {folder}/gru.pt --finetune-from-model {folder}/xe.pt
+        --prior ngram --prior-path {folder}/texts.txt --prior-min-count 1
         --optimizer adam --lr 1e-3 --lr-scheduler reduce_lr_on_plateau --batch-size 10
         --best-checkpoint-metric cider --maximize-best-checkpoint-metric
     """

@@ -12,7 +12,7 @@ from fairseq import optim
 from fairseq.optim.adam import FairseqAdamConfig
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from helpers import TARGETS, always_draw, batch, build, save_checkpoint
+from helpers import TARGETS, always_draw, assert_one_message, batch, build, save_checkpoint, train
 from osct_plugin.compat.speed import fuse_optimiser
 from osct_plugin.errors import UserError
 from osct_plugin.rl import graphs
@@ -218,3 +218,61 @@ def test_noise_follows_each_features_deviation_and_ignores_padding():
     features[padding] = 1000
     noisy = updates.with_noise({"features": features, "padding_mask": padding}, 0.5)["features"]
     assert (noisy - features)[~padding].std(dim=0).tolist() == pytest.approx([0, 0.5, 4], rel=0.1)
+
+
+@pytest.mark.parametrize("passes", [2, 4])
+@pytest.mark.parametrize(
+    "criterion", ["cross_entropy", "image_cross_entropy", "scst", "ngram_scst", "offpolicy_scst"]
+)
+def test_several_passes_give_the_gradient_of_one_large_batch(animals, flags, criterion, passes):
+    own = flags if criterion == "offpolicy_scst" else ["--criterion", criterion, *flags[4:]]
+    own = [*own, "--rl-weight", 1, "--samples", 3] if "scst" in criterion else own
+
+    def gradient(passes):
+        run, total = build(animals, *own, "--update-freq", passes), 0
+        optimiser = adam(run.model)
+        for rows in torch.arange(4).chunk(passes):
+            if "scst" in criterion:
+                # Texts that the prior allows, of other lengths for each image.
+                texts = [batch(run, [row, row + 7, row + 14])["target"] for row in range(4)]
+                padded = [torch.nn.functional.pad(text, (0, 12 - text.size(1)), value=1) for text in texts]
+                always_draw(run, torch.stack(padded)[rows])
+            total += run.task.train_step(batch(run, rows.tolist()), run.model, run.criterion, optimiser, 0)[1]
+        return torch.cat([weights.grad.flatten() for weights in run.model.parameters()]) / total
+
+    whole = gradient(1)
+    assert (gradient(passes) - whole).norm() < 1e-4 * whole.norm()
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_a_validation_batch_never_stands_in_for_a_training_batch(animals, captures, device):
+    run = build(animals, "--criterion", "scst", "--reward", "cider,rouge_l")
+    run.task.load_dataset("valid")
+    optimiser = adam(run.model)
+    run.task.train_step(batch(run, [0, 1]), run.model, run.criterion, optimiser, 0)
+    made, before = len(captures), [weights.grad.clone() for weights in run.model.parameters()]
+    _, size, _ = run.task.train_step(
+        batch(run, range(9), "valid"), run.model, run.criterion, optimiser, 0, True
+    )
+    assert size == 2 and len(captures) == made and "graph" in run.task.updater.description
+    torch.testing.assert_close([weights.grad for weights in run.model.parameters()], before)
+
+
+def lack_memory():
+    def run_out(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    torch.Tensor.backward = run_out
+
+
+def test_a_batch_that_does_not_fit_ends_the_run_in_one_message(animals, tmp_path):
+    result = train(animals, tmp_path, "--max-epoch", 1, check=False, before=(lack_memory,))
+    assert_one_message(result, "memory for a train batch of 10", "--batch-size", "--update-freq")
+
+
+def test_a_cpu_that_lacks_memory_in_validation_names_its_flag(animals):
+    run = build(animals)
+    run.task.load_dataset("valid")
+    run.task.validator = lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    with pytest.raises(UserError, match="--batch-size-valid"):
+        run.task.valid_step(batch(run, [0], "valid"), run.model, run.criterion)
