@@ -26,6 +26,20 @@ def interval(scores: np.ndarray) -> list[float]:
     return np.quantile(scores, [0.025, 0.975]).tolist()
 
 
+def p_value(gaps: np.ndarray) -> float:
+    """Two-sided: what an interval must leave out to end at 0. So it is under 0.05 when `interval` lacks 0."""
+    beyond = min(_level_of_zero(gaps), _level_of_zero(-gaps))
+    return float(np.clip(2 * beyond, 1 / (len(gaps) + 1), 1))
+
+
+def _level_of_zero(gaps: np.ndarray) -> float:
+    """The highest level at which `np.quantile` is at most 0."""
+    low, high = gaps[gaps <= 0], gaps[gaps > 0]
+    if not (len(low) and len(high)):
+        return len(low) / len(gaps)
+    return (len(low) - 1 + low.max() / (low.max() - high.min())) / (len(gaps) - 1)
+
+
 def compare(
     systems: Mapping[str, Mapping[str, Statistics]],
     resamples: int,
@@ -46,9 +60,7 @@ def compare(
         if baseline != name and baseline in systems:
             gap = systems[name][metric].score - systems[baseline][metric].score
             gaps = drawn[name, metric] - drawn[baseline, metric]
-            # Moved to be centred on 0, the resampled gaps show how often chance alone gives one this large.
-            as_large = np.count_nonzero(np.abs(gaps - gap) >= abs(gap) - 1e-9)
-            p = float((as_large + 1) / (resamples + 1))
-            result = {"difference": gap, "interval": interval(gaps), "p": p}
+            gaps[np.abs(gaps) < 1e-9] = 0
+            result = {"difference": gap, "interval": interval(gaps), "p": p_value(gaps)}
             found[name].setdefault("against", {"system": baseline})[metric] = result
     return found

@@ -78,10 +78,11 @@ def test_the_bootstrap_equals_scoring_each_resample_afresh(corpus):
         drawn.append(scores)
     for metric in METRICS:
         a, b = (np.array([scores[name][metric] for scores in drawn]) for name in "ab")
-        gap, found = whole["b"][metric][0] - whole["a"][metric][0], results["b"].scores
+        found = results["b"].scores
         assert found["intervals"][metric] == pytest.approx(np.percentile(b, [2.5, 97.5]))
         assert found["against"][metric]["interval"] == pytest.approx(np.percentile(b - a, [2.5, 97.5]))
-        assert found["against"][metric]["p"] == (1 + sum(abs(b - a - gap) >= abs(gap))) / 100
+        rarer_side = min(sum(b - a < 1e-9), sum(b - a > -1e-9))
+        assert found["against"][metric]["p"] == pytest.approx(min(1, 2 * rarer_side / 99), abs=0.021)
 
 
 def test_a_system_does_not_differ_from_itself_and_does_from_a_perfect_one(corpus):
