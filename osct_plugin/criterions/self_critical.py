@@ -73,7 +73,8 @@ class SelfCritical(FairseqCriterion):
         scorer = partial(self.task.dataset(sample["split"]).scorer, parts=parts)
         scores = self.reward(drawn.tokens, scorer, sample["references"])
         of_samples = {name: part[:, : self.cfg.samples] for name, part in parts.items()}
-        return Collected(*drawn, scores), diagnostics.term_sums(of_samples)
+        sums = diagnostics.term_sums(of_samples) | diagnostics.variety_sums(drawn.tokens, parts)
+        return Collected(*drawn, scores), sums
 
     def learn(
         self, model: Captioner, policies: Policies, collected: Collected | None, sample: dict[str, Any]

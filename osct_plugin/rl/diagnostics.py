@@ -32,6 +32,8 @@ _COUNTED_OVER = {
 _PRIOR_COUNTED_OVER = dict.fromkeys(("allowed_words", "backed_off", "fallbacks"), "constrained")
 TERM = "term:"
 """Before the name of a reward's term, among the sums."""
+VARIED = "varied:"
+"""Before a term's name, for the count of images whose texts it told apart."""
 _IN_PERCENT = ("alike", "weight_ess", "cut", "bad_endings", "backed_off", "fallbacks")
 
 
@@ -58,6 +60,12 @@ def term_sums(parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
     terms = parts.keys() - {"bad_endings"}
     sums = {name if name not in terms else TERM + name: part.sum() for name, part in parts.items()}
     return {name: total for name, total in sums.items() if terms != {"cider"} or name == "bad_endings"}
+
+
+def variety_sums(tokens: Tensor, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """How many images' texts (images, texts, length) differ, and how many each part of a reward ranks."""
+    sums = {VARIED + name: (part != part[:, :1]).any(dim=1).sum() for name, part in parts.items()}
+    return sums | {"varied_texts": (tokens != tokens[:, :1]).flatten(1).any(dim=1).sum()}
 
 
 def policy_sums(entropy: Tensor, mask: Tensor, weight: Tensor) -> dict[str, Tensor | int]:
@@ -111,9 +119,9 @@ class Monitor:
 
     WINDOW = 20
 
-    def __init__(self, warm_start_cider: float | None) -> None:
-        """`warm_start_cider` is the warm start's validation score, on the scale of the reward."""
-        self._warm_start_cider = warm_start_cider
+    def __init__(self, warm_start_cider: float | None, terms: Sequence[str] = ()) -> None:
+        """Take the warm start's validation score, on the reward's scale, and the terms that have a weight."""
+        self._warm_start_cider, self._terms = warm_start_cider, terms
         self._sums: Counter[str] = Counter()
         self._updates = 0
         self._given: set[str] = set()
@@ -140,7 +148,14 @@ class Monitor:
                 f"effective sample size {mean['weight_ess']:.0f}%), so RL has little to learn from. "
                 "In a new run, try --weight-scope token and --behaviour-mode tracking."
             )
-        if mean["alike"] > 90:
+        texts_vary = self._sums["varied_texts"] > self._sums["images"] / 2
+        constant = [name for name in self._terms if not self._sums[VARIED + name]]
+        if texts_vary and (constant or mean["alike"] > 90):
+            problems["constant"] = (
+                f"The reward {' and '.join(constant or self._terms)} gives an image's different texts the "
+                "same score, so RL learns nothing from it. Make it score better texts higher, in a new run."
+            )
+        elif mean["alike"] > 90:
             problems["alike"] = (
                 f"The text has collapsed: for {mean['alike']:.0f}% of images every sample scores the same, "
                 "so RL has no signal. "

@@ -98,7 +98,8 @@ class TrainingRun:
         self._resumed_at, self._seconds_lost = done, 0.0
         # A reward of other terms is on another scale.
         comparable = self._warm_start_figures.get("cider") if self.terms == CIDER_ALONE else None
-        self._monitor = diagnostics.Monitor(comparable and comparable / 100)
+        weighted = [term.name for term in self.terms if term.weight]
+        self._monitor = diagnostics.Monitor(comparable and comparable / 100, weighted)
         self.validation: dict[str, float] = {}
         """The latest figures."""
         self._warned_of_collapse = False

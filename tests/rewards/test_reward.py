@@ -11,13 +11,14 @@ from pycocoevalcap.rouge.rouge import Rouge
 from torch.nn.utils.rnn import pad_sequence
 
 import osct_plugin
-from helpers import PLUGIN, assert_one_message, logged, train
+from helpers import PLUGIN, assert_one_message, batch, build, logged, train
 from osct_plugin import UserError
 from osct_plugin.data.writing import learn_words
 from osct_plugin.history import History
 from osct_plugin.metrics.collapse import find_collapse
 from osct_plugin.rewards.reward import Reward, RewardSettings
 from osct_plugin.rewards.spec import parse_reward
+from osct_plugin.rl import diagnostics
 from osct_plugin.sources.example import Example, Fields
 from osct_plugin.tasks.checkpoints import open_alone, updates_of
 from osct_plugin.text.segmenters import ENGLISH
@@ -173,3 +174,14 @@ def test_a_rising_function_with_collapsing_texts_is_warned_of(gain, cider, warns
     assert warning == (
         "The reward mine rose while the texts collapsed: CIDEr fell from 60 to 20." if warns else None
     )
+
+
+@pytest.mark.parametrize("others", ["", "cider,"])
+def test_a_constant_function_is_named_and_the_text_is_not_blamed(animals, tmp_path, caplog, others):
+    (tmp_path / "flat.py").write_text("def same(texts, examples):\n    return [0.5] * len(texts)")
+    run = build(animals, "--criterion", "scst", "--reward", f"{others}{tmp_path}/flat.py:same")
+    sums = diagnostics.summed([run.criterion(run.model.train(), batch(run, range(4)))[2]])
+    for _ in range(diagnostics.Monitor.WINDOW):
+        run.task.run._monitor.observe(sums)
+    assert "The reward same gives an image's different texts the same score" in caplog.text
+    assert "every sample scores the same" not in caplog.text
