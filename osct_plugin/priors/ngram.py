@@ -12,6 +12,42 @@ from torch import Tensor
 from osct_plugin.priors.base import BANNED_LOGIT, Allowed, Prior
 from osct_plugin.text.vocabulary import UNWRITTEN
 
+STRICTEST_FIRST = ((4, 5), (3, 5), (3, 2), (2, 5), (2, 2), (2, 1))
+"""Orders and counts. The first is the paper's."""
+LEAST_COVERAGE = 0.8
+
+
+def choose_ngrams(
+    texts: Iterable[Sequence[int]], end: int, order: int | None, min_count: int | None
+) -> tuple[int, int]:
+    """The strictest order and count, where none is given, that would allow most tokens of new texts.
+
+    New texts are estimated by leaving each token out in turn: its n-gram must be frequent without it.
+    """
+    if order and min_count:
+        return order, min_count
+    choices = [(order or n, min_count or count) for n, count in STRICTEST_FIRST]
+    longest = choices[0][0]
+    tokens, places = _in_one_row(texts, end, longest)
+    ngrams, seen = tokens[places], {}
+    for reach in range(1, longest):
+        longer = ngrams * (tokens.max(initial=0) + 1) + tokens[places - reach]
+        _, ngrams, seen[reach + 1] = np.unique(longer, return_inverse=True, return_counts=True)
+    covering = (
+        (n, count) for n, count in choices if seen[n][seen[n] > count].sum() >= LEAST_COVERAGE * len(places)
+    )
+    return next(covering, choices[-1])
+
+
+def _in_one_row(texts: Iterable[Sequence[int]], end: int, order: int) -> tuple[np.ndarray, np.ndarray]:
+    """All the texts' tokens, and the places of those that a model may write."""
+    # Padding with the end token lets a text's first words be judged as first words.
+    start = [end] * (order - 1)
+    tokens = np.fromiter(chain.from_iterable((*start, *text, -1) for text in texts), np.int64)
+    places = np.flatnonzero((tokens != end) & ~np.isin(tokens, UNWRITTEN))
+    tokens[tokens == -1] = end
+    return tokens, places
+
 
 def count_ngrams(
     texts: Iterable[Sequence[int]], dictionary: Dictionary, order: int, min_count: int
@@ -22,13 +58,8 @@ def count_ngrams(
     Node 0 is the empty context, and node i + 1 has the key `keys[i]`: its parent * vocabulary + its oldest
     word. Node i's successors are `words[offsets[i] : offsets[i + 1]]`.
     """
-    size, end = len(dictionary), dictionary.eos()
-    # Padding with the end token lets a text's first words be judged as first words.
-    start = [end] * (order - 1)
-    tokens = np.fromiter(chain.from_iterable((*start, *text, -1) for text in texts), np.int64)
-    places = np.flatnonzero((tokens != end) & ~np.isin(tokens, UNWRITTEN))
-    tokens[tokens == -1] = end
-
+    size = len(dictionary)
+    tokens, places = _in_one_row(texts, dictionary.eos(), order)
     nodes = np.zeros_like(places)
     keys, words, counts, made = [], [], [np.zeros(2, np.int64)], 1
     for reach in range(1, order):

@@ -19,8 +19,12 @@ class PriorSettings:
         None,
         "a KenLM model, a language model's checkpoint, or for ngram a DATA folder or a file of texts",
     )
-    prior_order: Optional[int] = option(None, "n, for the ngram prior (default: 4)")
-    prior_min_count: Optional[int] = option(None, "how often an n-gram must have been seen (default: 5)")
+    prior_order: Optional[int] = option(
+        None, "n, for the ngram prior (default: 2 to 4, by the amount of text)"
+    )
+    prior_min_count: Optional[int] = option(
+        None, "how often an n-gram must have been seen (default: 1 to 5, by the amount of text)"
+    )
     prior_threshold: Optional[float] = option(
         None, "the probability that a word needs: kenlm 1e-3; neural 5e-5 (eta), doubling with each word"
     )

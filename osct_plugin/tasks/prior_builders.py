@@ -12,7 +12,7 @@ from osct_plugin.errors import require
 from osct_plugin.priors.base import Prior
 from osct_plugin.priors.kenlm_prior import KenlmPrior
 from osct_plugin.priors.neural import NeuralPrior
-from osct_plugin.priors.ngram import NgramPrior, count_ngrams
+from osct_plugin.priors.ngram import NgramPrior, choose_ngrams, count_ngrams
 from osct_plugin.sources.captions.record import checked
 from osct_plugin.sources.text_files import numbered_lines, read_text
 from osct_plugin.tasks.checkpoints import open_language_model
@@ -28,6 +28,7 @@ class PriorSource:
     dictionary: Dictionary
     vocabulary: Vocabulary
     settings: Settings
+    """A builder writes back those that it settles itself."""
     content: dict[str, Any] | None
     """This prior's `content`, if the checkpoint carries it."""
     training_texts: TrainingTexts
@@ -51,16 +52,18 @@ def register_prior(name: str, **defaults: Any) -> Callable[[Builder], Builder]:
 register_prior("none")(lambda source: None)
 
 
-@register_prior("ngram", prior_path=None, prior_order=4, prior_min_count=5)
+@register_prior("ngram", prior_path=None, prior_order=None, prior_min_count=None)
 def _ngram(source: PriorSource) -> Prior:
     dictionary, content = source.dictionary, source.content
     path, order, min_count = (source.settings[f"prior_{name}"] for name in ("path", "order", "min_count"))
-    require(order >= 2 and min_count >= 1, "--prior-order starts from 2, and --prior-min-count from 1.")
+    require(order is None or order >= 2, "--prior-order starts from 2.")
+    require(min_count is None or min_count >= 1, "--prior-min-count starts from 1.")
     if content is None:
-        texts = _texts_at(Path(path)) if path else source.training_texts()
-        content = count_ngrams(
-            filter(None, map(source.vocabulary.encode, texts)), dictionary, order, min_count
-        )
+        written = _texts_at(Path(path)) if path else source.training_texts()
+        texts = [*filter(None, map(source.vocabulary.encode, written))]
+        order, min_count = choose_ngrams(texts, dictionary.eos(), order, min_count)
+        source.settings.update(prior_order=order, prior_min_count=min_count)
+        content = count_ngrams(texts, dictionary, order, min_count)
     require(
         len(content["words"]) > 0,
         f"No pair of the dictionary's words occurs {min_count} times in {path or 'the training text'}, "

@@ -9,7 +9,7 @@ from fairseq.dataclass import FairseqDataclass
 from osct_plugin.errors import UserError, require
 from osct_plugin.options import flag_of, option
 from osct_plugin.priors.constraint import Constraint
-from osct_plugin.priors.repetition import Repetition
+from osct_plugin.priors.repetition import Repetition, spellings_in
 from osct_plugin.priors.settings import RULE_DEFAULTS, PriorSettings
 from osct_plugin.tasks import prior_builders
 from osct_plugin.tasks.adapter import dictionary_of
@@ -60,7 +60,7 @@ class Constraints:
                 0 < source.settings[name] <= 1, f"{flag_of(name)} is a probability, above 0 and at most 1."
             )
         prior = prior_builders.PRIOR_BUILDERS[source.settings["prior"]](source)
-        rules = _build_rules(self._rule_settings)
+        rules = _build_rules(self._rule_settings, vocabulary)
 
         prior_in = _places(cfg.prior_in, "--prior-in")
         rules_in = _places(cfg.repetition_in, "--repetition-in")
@@ -96,11 +96,11 @@ def _settle(
     return {choice: kind} | {name: known.get(name, value) for name, value in defaults[kind].items()}
 
 
-def _build_rules(settings: Settings) -> tuple[Repetition, ...]:
+def _build_rules(settings: Settings, vocabulary: Vocabulary) -> tuple[Repetition, ...]:
     if settings["repetition"] == "penalty":
         require(0 < settings["repetition_penalty"] <= 20, "--repetition-penalty is above 0 and at most 20.")
-        return (Repetition(penalty=settings["repetition_penalty"]),)
-    return (Repetition(),) if settings["repetition"] == "ban" else ()
+        return (Repetition(spellings_in(vocabulary), penalty=settings["repetition_penalty"]),)
+    return (Repetition(spellings_in(vocabulary)),) if settings["repetition"] == "ban" else ()
 
 
 def _places(text: str, flag: str) -> list[str]:

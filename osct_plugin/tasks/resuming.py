@@ -74,6 +74,8 @@ def recorded_settings(checkpoint: dict[str, Any]) -> Settings:
     settings = settings_in(cfg)
     prior = {"prior": "ngram" if cfg["criterion"]["_name"] == "ngram_scst" else "none", "repetition": "none"}
     prior |= {name: cfg["task"][name] for name in vars(PriorSettings()) if cfg["task"].get(name) is not None}
+    if prior["prior"] == "ngram":
+        prior = {"prior_order": 4, "prior_min_count": 5} | prior
     settings["fixed"] |= prior_flags(prior | (state.get("prior") or {}).get("settings", {}))
     if bleu := cfg["criterion"].get("reward_bleu_weight"):
         weights = settings["fixed"]["--reward"]
