@@ -3,12 +3,16 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from osct_plugin.errors import require
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="a checkpoint from fairseq-train")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the file or folder to write")
     about = "transformers is a merged folder that needs no osct, for a pretrained captioner"
     parser.add_argument("--format", choices=["osct", "transformers"], default="osct", help=about)
+    about = "where the base model is now, if it was a folder and has moved"
+    parser.add_argument("--extractor", metavar="FOLDER", help=about)
 
 
 def run(args: Namespace) -> None:
@@ -16,9 +20,10 @@ def run(args: Namespace) -> None:
     from osct_plugin.inference.merged import export_merged
 
     if args.format == "transformers":
-        export_merged(args.model, args.out)
+        export_merged(args.model, args.out, args.extractor)
         print(f"Wrote {args.out}. Its README.md shows how to use it.")
         return
+    require(not args.extractor, "--extractor is for --format transformers. Leave it out.")
     export(args.model, args.out)
     after, before = (path.stat().st_size / 1e6 for path in (args.out, args.model))
     if args.out.is_file():

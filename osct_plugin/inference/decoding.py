@@ -12,6 +12,7 @@ from osct_plugin.models.base import Tensors
 from osct_plugin.tasks.checkpoints import open_alone, vocabulary_of
 from osct_plugin.tasks.generation import DEFAULT_BEAM, DecodingTask, Hypotheses
 from osct_plugin.tasks.prior_options import Constraints, PriorConfig
+from osct_plugin.vision.origins import moved
 
 
 class Decoder(DecodingTask):
@@ -21,8 +22,9 @@ class Decoder(DecodingTask):
         """`extractor` is where the model's own has moved to."""
         checkpoint, prior = open_alone(path), prior or PriorConfig()
         state = self.task_state = checkpoint["task_state"]
-        moved = state["extractor"] | {"name": extractor or state["extractor"]["name"]}
-        super().__init__(prior, vocabulary_of(state), state | {"extractor": moved})
+        super().__init__(
+            prior, vocabulary_of(state), state | {"extractor": moved(state["extractor"], extractor)}
+        )
         self.constraints = Constraints(prior, self.vocabulary, _no_training_texts, state.get("prior"))
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.model = self.restore_model(checkpoint).to(self._device).eval()

@@ -1,5 +1,6 @@
 """A small checkpoint to share: the weights and the prior, without what only resuming needs."""
 
+import json
 import logging
 from argparse import Namespace
 from pathlib import Path, PurePath
@@ -7,22 +8,39 @@ from typing import Any
 
 import torch
 
-from osct_plugin.errors import UserError
+from osct_plugin.errors import UserError, require
 from osct_plugin.files import check_outputs, replacing
+from osct_plugin.models.pretrained import without_effect
 from osct_plugin.tasks.checkpoints import open_alone
+from osct_plugin.vision.origins import for_sharing, is_folder
 
 logger = logging.getLogger(__name__)
 
 
-def export(source: Path, out: Path) -> None:
+def export(source: Path, out: Path, test: dict[str, Any] | None = None, untuned: bool = False) -> None:
+    """Write the checkpoint `source` to `out`.
+
+    Args:
+        test: its score, as "CIDEr", "interval", "images", "split" and "beam". Without it, one is kept.
+        untuned: give a pretrained captioner an adapter that changes nothing.
+    """
     checkpoint = open_alone(source)
     check_outputs(out, is_own=_is_exported)
-    for_resuming = ("tracking_policy", "pacing", "settings")
-    state = {name: value for name, value in checkpoint["task_state"].items() if name not in for_resuming}
+    left_out = ["tracking_policy", "pacing", "settings"]
+    if untuned:
+        require(checkpoint["cfg"]["model"]["_name"] == "pretrained", f"{source} has no untuned model.")
+        checkpoint["model"] = without_effect(checkpoint["model"])
+        left_out += ["test", "validation", "validation_cider"]
+    state = {name: value for name, value in checkpoint["task_state"].items() if name not in left_out}
+    if test:
+        # NumPy's numbers would make a file that cannot be opened safely.
+        state["test"] = json.loads(json.dumps(test, default=lambda value: value.tolist()))
     if prior := state.get("prior"):
         state["prior"] = _without_folders(prior)
-    if Path(name := state["extractor"]["name"]).is_dir():
+    if is_folder(state["extractor"]):
+        name = state["extractor"]["name"]
         logger.warning("The extractor is the folder %s. Share it too, for `osct caption --extractor`.", name)
+    state["extractor"] = for_sharing(state["extractor"], out.resolve().parent)
     save_small(checkpoint | {"task_state": state}, out)
 
 

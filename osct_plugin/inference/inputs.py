@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from osct_plugin.sources.features.entry import Entry
 from osct_plugin.sources.features.index import index_features, is_feature_file
 from osct_plugin.sources.regions import Regions, as_stored
 from osct_plugin.vision.extractors import Extractor, ExtractorOptions, build_extractor
+from osct_plugin.vision.origins import moved
 from osct_plugin.vision.photos import load_photo, upright_rgb
 
 Input = str | os.PathLike[str] | Image.Image | np.ndarray
@@ -25,8 +25,8 @@ Input = str | os.PathLike[str] | Image.Image | np.ndarray
 class FeatureReader:
     def __init__(self, model: object, task_state: dict[str, Any], extractor_name: str | None) -> None:
         """`model` names the checkpoint in messages. `extractor_name` is where its extractor has moved to."""
-        self._model, self._identity, self._width = model, task_state["extractor"], task_state["feature_width"]
-        self._extractor_name = extractor_name or self._identity["name"]
+        self._model, self._width = model, task_state["feature_width"]
+        self._identity = moved(task_state["extractor"], extractor_name)
         self.takes_photos = not self._identity.get("imported")
 
     def read(self, examples: Sequence[Any]) -> list[np.ndarray | UserError]:
@@ -60,9 +60,7 @@ class FeatureReader:
             f"({self._identity['name']}), which osct cannot extract. "
             "Give it features from the same extractor, as .npy, .npz, .tsv or .h5 files.",
         )
-        return build_extractor(
-            replace(ExtractorOptions.recorded_in(self._identity), name=self._extractor_name)
-        )
+        return build_extractor(ExtractorOptions.recorded_in(self._identity))
 
     def _open(self, image: Input | Entry) -> np.ndarray | tuple[np.ndarray, tuple[int, int]] | UserError:
         """An image's features, or what its extractor is shown."""

@@ -21,9 +21,9 @@ from osct_plugin.models.layers import Linear
 from osct_plugin.models.packing import Packing
 from osct_plugin.options import option
 from osct_plugin.priors.base import BANNED_LOGIT
-from osct_plugin.sources.regions import check_revision
 from osct_plugin.text.vocabulary import END, SPECIAL_SYMBOLS, UNWRITTEN
 from osct_plugin.vision import captioners
+from osct_plugin.vision.origins import Identity, commit_to_load
 
 FIRST_ID = len(SPECIAL_SYMBOLS)
 """The id here of the model's token 0."""
@@ -38,7 +38,7 @@ class PretrainedConfig(FairseqDataclass):
 
 
 def add_adapter(model: Any, rank: int) -> list[nn.Module]:
-    """Put LoRA into a whole captioner's language model, and return the adapter's matrices."""
+    """Put LoRA into a whole captioner's language model, and return the adapter's matrices: A, B, A, B."""
     import peft
 
     language_model = model.get_decoder()
@@ -46,6 +46,14 @@ def add_adapter(model: Any, rank: int) -> list[nn.Module]:
     peft.inject_adapter_in_model(settings, language_model)
     adapted = [layer for layer in language_model.modules() if hasattr(layer, "lora_A")]
     return [matrices["default"].float() for layer in adapted for matrices in (layer.lora_A, layer.lora_B)]
+
+
+def without_effect(adapter: Tensors) -> Tensors:
+    """The weights of an adapter that changes nothing. Its A matrices stay, or it could never learn again."""
+    return {
+        name: torch.zeros_like(part) if place % 2 else part
+        for place, (name, part) in enumerate(adapter.items())
+    }
 
 
 def _laid_out(frozen: Tensor) -> Tensor:
@@ -85,12 +93,23 @@ class PretrainedDecoder(CaptionDecoder):
     is_frozen = may_wait = shares_prefixes = True
 
     def __init__(
-        self, cfg: PretrainedConfig, name: str, dtype: torch.dtype, dictionary: Dictionary, max_length: int
+        self,
+        cfg: PretrainedConfig,
+        extractor: Identity,
+        dtype: torch.dtype,
+        dictionary: Dictionary,
+        max_length: int,
     ) -> None:
         import transformers
 
-        model, processor = captioners.load_model(name, dtype), captioners.load_processor(name)
-        head = FrozenHead(model.get_output_embeddings().weight.data, captioners.end_token(model, processor))
+        name = extractor["name"]
+        captioners.check_prompt(name, cfg.prompt, commit_to_load(name, extractor.get("revision")))
+        model, processor = (
+            captioners.recorded_model(extractor, dtype),
+            captioners.recorded_processor(extractor),
+        )
+        end = captioners.recorded_end_token(extractor, model, processor)
+        head = FrozenHead(model.get_output_embeddings().weight.data, end)
         require(
             len(head.weight) == len(dictionary),
             f"--arch pretrained needs the vocabulary of {name}. Prepare without --vocabulary.",
@@ -124,8 +143,7 @@ class PretrainedDecoder(CaptionDecoder):
 
     def forget_adapter(self) -> None:
         """Become the untuned model."""
-        for weights in self.adapter.parameters():
-            nn.init.zeros_(weights)
+        self.adapter.load_state_dict(without_effect(self.adapter.state_dict()))
 
     def context(self, encoded: Tensors) -> Tensors:
         """Run the prompt but for its last token, which is each text's first input."""
@@ -207,10 +225,7 @@ class PretrainedCaptioner(Captioner):
             "--arch pretrained needs DATA from `osct prepare --extractor` with a pretrained captioner.",
         )
         require(cfg.lora_rank > 0, "--lora-rank must be at least 1.")
-        check_revision(
-            extractor, {"name": extractor["name"], "revision": captioners.revision(extractor["name"])}
-        )
         decoder = PretrainedDecoder(
-            cfg, extractor["name"], task.frozen_dtype, task.target_dictionary, task.max_length
+            cfg, extractor, task.frozen_dtype, task.target_dictionary, task.max_length
         )
         return cls(RegionsAsTheyAre(), decoder)

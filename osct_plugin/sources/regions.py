@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from osct_plugin import limits
-from osct_plugin.errors import UserError, require
+from osct_plugin.errors import require
 
 logger = logging.getLogger(__name__)
 
@@ -66,12 +66,13 @@ def as_stored(features: np.ndarray, place: str) -> np.ndarray:
 
 
 def check_revision(trained_on: dict[str, Any], given: dict[str, Any]) -> None:
-    """Compare two identities of one extractor. A hub's new commit may have changed only its README."""
+    """Compare two identities of one extractor: a commit with a commit, or a folder's digest with a digest."""
     before, now = trained_on.get("revision"), given.get("revision")
-    if before and now and before != now:
-        change = (
-            f"The extractor {given['name']} has changed since the model was trained, from {before} to {now}."
-        )
-        if before.startswith("weights-") and now.startswith("weights-"):
-            raise UserError(f"{change} Put the old one back, or train again.")
-        logger.warning(f"{change} If its weights differ, the texts will be wrong.")
+    if not (before and now) or before == now:
+        return
+    require(
+        before.startswith("weights-") != now.startswith("weights-"),
+        f"The extractor {given['name']} has changed since the model was trained, from {before} to {now}. "
+        "Use the one that it was trained with, or train again.",
+    )
+    logger.warning(f"{given['name']} is taken to be a copy of {trained_on['name']} at {before}, unchecked.")

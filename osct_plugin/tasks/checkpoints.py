@@ -14,6 +14,7 @@ from osct_plugin.sources.regions import check_revision
 from osct_plugin.text.segmenters import stored_segmenter
 from osct_plugin.text.subwords import restore_vocabulary
 from osct_plugin.text.vocabulary import Vocabulary
+from osct_plugin.vision.origins import is_folder, located
 
 FORMAT = 3
 LM_FORMAT = 1
@@ -90,7 +91,12 @@ def _load(path: str | Path, name: str) -> dict[str, Any]:
             f"{name} is damaged, is no checkpoint, or would run code when opened. "
             "Name a checkpoint that fairseq-train wrote."
         ) from error
-    return checkpoint if isinstance(checkpoint, dict) else {}
+    if not isinstance(checkpoint, dict):
+        return {}
+    state = checkpoint.get("task_state") or {}
+    if "extractor" in state:
+        state["extractor"] = located(state["extractor"], Path(path).resolve().parent)
+    return checkpoint
 
 
 def _check_vocabulary(recorded: list[str], expected: list[str], name: str) -> None:
@@ -118,9 +124,14 @@ def check_same_data(recorded: dict[str, Any], data: dict[str, Any], name: str) -
 
 
 def check_same_features(recorded: dict[str, Any], data: dict[str, Any], name: str) -> None:
-    # The precision changes only the rounding.
+    # The precision changes only the rounding. A captioner's regions mean the same with and without a crop.
+    ignored = {"precision", "revision", "folder", "whole_photo", "end_token"}
+    if is_folder(recorded["extractor"]) and is_folder(data["extractor"]):
+        # Their revisions say whether they are one model, wherever each is.
+        ignored.add("name")
     trained_on, given = (
-        {**state["extractor"], "precision": None, "revision": None} for state in (recorded, data)
+        {key: value for key, value in state["extractor"].items() if key not in ignored}
+        for state in (recorded, data)
     )
     if trained_on.get("imported") and given.get("imported"):
         require(

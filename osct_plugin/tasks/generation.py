@@ -24,6 +24,7 @@ from osct_plugin.tasks.adapter import dictionary_of
 from osct_plugin.tasks.consensus import ConsensusGenerator
 from osct_plugin.tasks.prior_options import Constraints
 from osct_plugin.text.vocabulary import PAD, Vocabulary
+from osct_plugin.vision.origins import located
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class DecodingTask(FairseqTask):
             data["feature_width"],
             data["max_length"],
         )
-        self.extractor, self.tokens_in_use = data["extractor"], data.get("tokens_in_use")
+        self.extractor, self.tokens_in_use = located(data["extractor"]), data.get("tokens_in_use")
         # A CPU decodes in full precision, so that its texts are those of the exported model.
         on_gpu = torch.cuda.is_available() and has_fast_bfloat16(torch.device("cuda"))
         self.frozen_dtype = torch.bfloat16 if on_gpu else torch.float32

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from PIL import Image
 
-from osct_plugin.errors import UserError, require
+from osct_plugin.errors import UserError, require, some_of
+from osct_plugin.sources.regions import check_revision
+from osct_plugin.vision.origins import OF_FOLDER, Identity, commit_to_load
 from osct_plugin.vision.vision_models import hub_commit, transformers_quiet
 
 FAMILIES = ("idefics3", "smolvlm", "llava")
@@ -36,15 +38,15 @@ def is_captioner(name: str, image_size: object = None) -> bool:
 
 
 @transformers_quiet()
-def load_config(name: str) -> Any:
+def load_config(name: str, commit: str | None = None) -> Any:
     """The config of a captioner that osct can train. Any other is refused, before its weights are fetched."""
     import transformers
 
     try:
-        settings, _ = transformers.PretrainedConfig.get_config_dict(name)
+        settings, _ = transformers.PretrainedConfig.get_config_dict(name, revision=commit)
         kind = settings.get("model_type")
         config = (
-            transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            transformers.AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=False)
             if kind in FAMILIES
             else None
         )
@@ -62,14 +64,15 @@ def load_config(name: str) -> Any:
 
 @cache
 @transformers_quiet()
-def load_processor(name: str) -> Any:
+def load_processor(name: str, commit: str | None = None, crops: bool = False) -> Any:
+    """It shows the model the whole photo. `crops` keeps the model's own crop instead."""
     import transformers
 
     # SmolVLM2's own processor is Idefics3's with video added, and for that it needs torchvision.
-    is_smolvlm2 = load_config(name).model_type == "smolvlm"
+    is_smolvlm2 = load_config(name, commit).model_type == "smolvlm"
     loader = transformers.Idefics3Processor if is_smolvlm2 else transformers.AutoProcessor
     try:
-        processor = loader.from_pretrained(name, trust_remote_code=False)
+        processor = loader.from_pretrained(name, revision=commit, trust_remote_code=False)
     except ImportError as error:
         raise UserError(f"{name} needs a package that is missing. {' '.join(str(error).split())}") from error
     except (OSError, ValueError) as error:
@@ -81,20 +84,38 @@ def load_processor(name: str) -> Any:
     if getattr(photos, "do_image_splitting", None) is not None:
         # One view of the whole photo. The tiles would cost 17 times as much.
         photos.do_image_splitting, photos.size = False, photos.max_image_size
+    if getattr(photos, "do_center_crop", None) and not (crops or getattr(photos, "do_pad", None)):
+        photos.do_center_crop, photos.size = False, photos.crop_size
     return processor
 
 
+def recorded_processor(identity: Identity) -> Any:
+    """A model whose features were made from cropped photos keeps the pixels that it knows."""
+    commit = commit_to_load(identity["name"], identity.get("revision"))
+    return load_processor(identity["name"], commit, crops=not identity.get("whole_photo"))
+
+
 @transformers_quiet()
-def load_model(name: str, dtype: torch.dtype = torch.float32) -> Any:
+def load_model(name: str, dtype: torch.dtype = torch.float32, commit: str | None = None) -> Any:
     import transformers
 
-    config = load_config(name)
+    config = load_config(name, commit)
     try:
         loader = transformers.AutoModelForImageTextToText
-        model = loader.from_pretrained(name, config=config, dtype=dtype, trust_remote_code=False)
+        model = loader.from_pretrained(
+            name, revision=commit, config=config, dtype=dtype, trust_remote_code=False
+        )
     except (OSError, ValueError) as error:
         raise _unreachable(name, error) from error
     return model.eval().requires_grad_(False)
+
+
+def recorded_model(identity: Identity, dtype: torch.dtype = torch.float32) -> Any:
+    """The very model that made some features."""
+    name = identity["name"]
+    commit = commit_to_load(name, identity.get("revision"))
+    check_revision(identity, {"name": name, "revision": commit or revision(name)})
+    return load_model(name, dtype, commit)
 
 
 def revision(name: str) -> str:
@@ -109,7 +130,7 @@ def revision(name: str) -> str:
             digest.update(file.read(2**22))
             file.seek(max(0, path.stat().st_size - 2**22))
             digest.update(file.read())
-    return f"weights-{digest.hexdigest()[:16]}"
+    return OF_FOLDER + digest.hexdigest()[:16]
 
 
 def language_weights(name: str) -> int:
@@ -139,6 +160,18 @@ def chat(processor: Any, prompt: str, images: int, answer: str | None = None) ->
     return processor.apply_chat_template(messages, add_generation_prompt=not answer)
 
 
+def check_prompt(name: str, prompt: str, commit: str | None = None) -> None:
+    """Refuse a prompt that the model would not read as plain text."""
+    tokenizer = load_processor(name, commit).tokenizer
+    marked = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    found = sorted(token for token in {*marked, *tokenizer.all_special_tokens} if token in prompt)
+    require(
+        not found,
+        f"--prompt has {some_of(found)}, which {name} keeps for its own use. "
+        "Take that out: osct adds the images and the chat's markers itself.",
+    )
+
+
 def prompt_ids(processor: Any, prompt: str, images: int) -> list[int]:
     """All that comes before the answer, with a placeholder token for each region."""
     photos = [Image.new("RGB", (64, 64), "grey")] * images
@@ -148,11 +181,11 @@ def prompt_ids(processor: Any, prompt: str, images: int) -> list[int]:
     return list(processor(text=[text], images=[photos], add_special_tokens=not has_start)["input_ids"][0])
 
 
-def answer_tokenizer(name: str) -> str:
+def answer_tokenizer(name: str, commit: str | None = None) -> str:
     """The model's tokeniser, as JSON, made to split a text as it would stand in the chat's answer."""
     from tokenizers import Tokenizer, normalizers
 
-    processor = load_processor(name)
+    processor = load_processor(name, commit)
     tokenizer = Tokenizer.from_str(processor.tokenizer.backend_tokenizer.to_str())
     tokenizer.no_padding()
     tokenizer.no_truncation()
@@ -165,19 +198,32 @@ def answer_tokenizer(name: str) -> str:
         steps = [normalizers.Prepend(" "), *filter(None, [tokenizer.normalizer])]
         tokenizer.normalizer = normalizers.Sequence(steps)
     # The output layer may have rows that no token uses.
-    spare = range(tokenizer.get_vocab_size(), load_config(name).text_config.vocab_size)
+    spare = range(tokenizer.get_vocab_size(), load_config(name, commit).text_config.vocab_size)
     tokenizer.add_special_tokens([f"<spare {index}>" for index in spare])
     return json.dumps(json.loads(tokenizer.to_str()))
 
 
 def end_token(model: Any, processor: Any) -> int:
-    """The one that ends an answer in the chat template, of those that end generation."""
+    """The special token that closes an answer in the chat template, even if generation does not list it."""
+    added = processor.tokenizer.added_tokens_decoder
+    closing = [token for token in _after_answer(processor) if token in added and added[token].special]
+    return closing[0] if closing else _listed_end_token(model, processor)
+
+
+def recorded_end_token(identity: Identity, model: Any, processor: Any) -> int:
+    """An adapter whose features record none has learned to end on one that generation lists."""
+    return identity["end_token"] if "end_token" in identity else _listed_end_token(model, processor)
+
+
+def _listed_end_token(model: Any, processor: Any) -> int:
     ends = model.generation_config.eos_token_id
     ends = [processor.tokenizer.eos_token_id] if ends is None else [ends] if isinstance(ends, int) else ends
-    closing = processor.tokenizer.encode(
-        chat(processor, "?", 1, "Answer").rpartition("Answer")[2], add_special_tokens=False
-    )
-    return next((token for token in closing if token in ends), ends[0])
+    return next((token for token in _after_answer(processor) if token in ends), ends[0])
+
+
+def _after_answer(processor: Any) -> list[int]:
+    closing = chat(processor, "?", 1, "Answer").rpartition("Answer")[2]
+    return processor.tokenizer.encode(closing, add_special_tokens=False)
 
 
 def _unreachable(name: str, error: Exception) -> UserError:

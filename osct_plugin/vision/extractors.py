@@ -20,6 +20,7 @@ from osct_plugin.devices import has_fast_bfloat16
 from osct_plugin.errors import UserError, require
 from osct_plugin.sources.regions import FeatureSource, Regions, check_revision, check_shape, joined_regions
 from osct_plugin.vision import captioners
+from osct_plugin.vision.origins import commit_to_load, located, moved, place_of
 from osct_plugin.vision.photos import load_photo, pixels_of
 from osct_plugin.vision.vision_models import load_vision_model, revision_of
 
@@ -38,11 +39,14 @@ class ExtractorOptions:
     pooling: str | None = None
     regions: int | None = None
     precision: str | None = None
+    revision: str | None = None
+    """As an identity records it. The default is the latest."""
     recorded: dict[str, Any] | None = None
     """The identity of the features that these must be like."""
 
     @classmethod
     def recorded_in(cls, identity: dict[str, Any]) -> "ExtractorOptions":
+        identity = located(identity)
         given = {field.name: identity[field.name] for field in fields(cls) if field.name in identity}
         return cls(**given, recorded=identity)
 
@@ -88,9 +92,16 @@ class Extractor:
     def _regions_from(self, paths: Sequence[Path], start: int) -> Iterator[Regions]:
         # Rounding depends on the batch, so resumed work makes the batches that unbroken work would.
         with ThreadPoolExecutor() as pool:
-            for first in range(start - start % BATCH_SIZE, len(paths), BATCH_SIZE):
-                views = pool.map(lambda path: self.view(load_photo(path)), paths[first : first + BATCH_SIZE])
-                yield from [*self.regions([*views])][max(start - first, 0) :]
+
+            def decoding(first: int) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
+                return pool.map(lambda path: self.view(load_photo(path)), paths[first : first + BATCH_SIZE])
+
+            firsts = range(start - start % BATCH_SIZE, len(paths), BATCH_SIZE)
+            coming = decoding(firsts.start)
+            for first in firsts:
+                # The next batch is decoded while the model reads this one.
+                views, coming = [*coming], decoding(first + BATCH_SIZE)
+                yield from [*self.regions(views)][max(start - first, 0) :]
 
 
 def build_extractor(options: ExtractorOptions) -> Extractor:
@@ -100,11 +111,11 @@ def build_extractor(options: ExtractorOptions) -> Extractor:
         raise UserError(f"--grid gives {limits.REGIONS:,} regions or more. Lower it.")
     if options.name == "patches":
         return Patches(options)
-    recorded = options.recorded
+    recorded, commit = options.recorded, commit_to_load(options.name, options.revision)
     if recorded.get("captioner") if recorded else captioners.is_captioner(options.name, options.image_size):
-        return CaptionerVision(options)
-    model, processor, detects = load_vision_model(options.name)
-    return (Detector if detects else Grid)(options, model, processor)
+        return CaptionerVision(options, commit)
+    model, processor, detects = load_vision_model(options.name, commit)
+    return (Detector if detects else Grid)(options, model, processor, commit or revision_of(model))
 
 
 def _refuse(options: ExtractorOptions, kind: str, *names: str) -> None:
@@ -132,9 +143,8 @@ class Patches(Extractor):
 
 
 class Network(Extractor):
-    def __init__(self, options: ExtractorOptions, model: Any, processor: Any) -> None:
+    def __init__(self, options: ExtractorOptions, model: Any, processor: Any, revision: str) -> None:
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
-        revision = revision_of(model)
         halved = options.precision == "auto" and has_fast_bfloat16(torch.device(self._device))
         self._dtype = torch.bfloat16 if halved else torch.float32
         self._model = model.to(self._device, self._dtype)
@@ -144,7 +154,7 @@ class Network(Extractor):
         self._mean, self._std = torch.tensor([mean, std], device=self._device)[..., None, None]
         size = options.image_size or own.get("height") or own.get("shortest_edge")
         self.identity = {
-            "name": options.name,
+            **place_of(options.name),
             "image_size": size,
             "mean": mean,
             "std": std,
@@ -200,8 +210,8 @@ def _processed(processor: Any, pixels: Tensor) -> Tensor:
 class Grid(Network):
     """A convolutional network's or a ViT's last layer, pooled to a grid, after any class token."""
 
-    def __init__(self, options: ExtractorOptions, model: Any, processor: Any) -> None:
-        super().__init__(options, model, processor)
+    def __init__(self, options: ExtractorOptions, model: Any, processor: Any, revision: str) -> None:
+        super().__init__(options, model, processor, revision)
         _refuse(options, "a grid", "regions")
         self.identity["grid"] = options.grid or 3
         if options.pooling in ("max", "summary"):
@@ -237,8 +247,8 @@ class Grid(Network):
 class Detector(Network):
     """The decoder's vectors for the queries of a DETR that are surest of an object, the surest first."""
 
-    def __init__(self, options: ExtractorOptions, model: Any, processor: Any) -> None:
-        super().__init__(options, model, processor)
+    def __init__(self, options: ExtractorOptions, model: Any, processor: Any, revision: str) -> None:
+        super().__init__(options, model, processor, revision)
         _refuse(options, "detected regions", "grid", "pooling")
         queries = getattr(model.config, "num_queries", 0)
         require(queries > 0, f"{options.name} is no detector of DETR's kind. Try facebook/detr-resnet-50.")
@@ -259,21 +269,34 @@ class Detector(Network):
 class CaptionerVision(Extractor):
     """A pretrained captioner's vision tower and connector, whose regions are its language model's inputs."""
 
-    def __init__(self, options: ExtractorOptions) -> None:
+    def __init__(self, options: ExtractorOptions, commit: str | None) -> None:
         _refuse(options, "its own regions", "grid", "pooling", "regions")
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        # A caption is made in full precision, so that it is the one that the exported model writes.
-        halved = options.precision == "auto" and has_fast_bfloat16(self._device) and not options.recorded
-        self._processor = captioners.load_processor(options.name).image_processor
-        self._model = captioners.load_model(options.name, torch.bfloat16 if halved else torch.float32)
-        self.identity = {
-            "name": options.name,
-            "captioner": True,
-            "revision": captioners.revision(options.name),
-        }
+        if self._device.type == "cuda":
+            halved = options.precision != "float32"
+        else:
+            # A CPU captions in full precision, so that its texts are those of the exported model.
+            halved = options.precision == "auto" and not options.recorded
+        dtype = torch.bfloat16 if halved and has_fast_bfloat16(self._device) else torch.float32
         if options.recorded:
-            check_revision(options.recorded, self.identity)
-        self._model.to(self._device)
+            self.identity = moved(options.recorded, options.name)
+        else:
+            revision = commit or captioners.revision(options.name)
+            self.identity = {
+                **place_of(options.name),
+                "captioner": True,
+                "revision": revision,
+                "whole_photo": True,
+            }
+        processor = captioners.recorded_processor(self.identity)
+        model = captioners.recorded_model(self.identity, dtype)
+        if not options.recorded:
+            self.identity["end_token"] = captioners.end_token(model, processor)
+        # The language model is most of the weights, and has no part in this.
+        unused = model.get_decoder(), model.get_output_embeddings()
+        for path in [path for path, module in model.named_modules() if module in unused]:
+            model.set_submodule(path, torch.nn.Identity())
+        self._processor, self._model = processor.image_processor, model.to(self._device)
 
     def view(self, photo: Image.Image) -> tuple[np.ndarray, tuple[int, int]]:
         return self._processor(images=[photo], return_tensors="np")["pixel_values"][0], photo.size

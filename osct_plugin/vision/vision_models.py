@@ -10,6 +10,7 @@ import torch
 
 from osct_plugin.compat.patches import hide_broken_torchaudio
 from osct_plugin.errors import UserError
+from osct_plugin.vision.origins import OF_FOLDER
 
 _RESNET_DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
 
@@ -32,18 +33,21 @@ def transformers_quiet() -> Iterator[None]:
 
 
 @transformers_quiet()
-def load_vision_model(name: str) -> tuple[Any, Any, bool]:
+def load_vision_model(name: str, commit: str | None) -> tuple[Any, Any, bool]:
     """The model, its image processor, and whether it is a detector."""
     import transformers
 
     try:
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        processor = transformers.AutoImageProcessor.from_pretrained(
+            name, revision=commit, trust_remote_code=False
+        )
+        config = transformers.AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=False)
         detects = any(kind.endswith("ForObjectDetection") for kind in config.architectures or ())
         renamed = _swap_timm_backbone(config) if detects else {}
         loader = transformers.AutoModelForObjectDetection if detects else transformers.AutoModel
         model, loading = loader.from_pretrained(
             name,
+            revision=commit,
             config=config,
             trust_remote_code=False,
             dtype=torch.float32,
@@ -97,4 +101,4 @@ def revision_of(model: Any) -> str:
         # A pooler that the folder lacks is drawn afresh each time, and is never used.
         if "pooler" not in name:
             digest.update(weights.detach().float().numpy().tobytes())
-    return f"weights-{digest.hexdigest()[:16]}"
+    return OF_FOLDER + digest.hexdigest()[:16]

@@ -202,6 +202,7 @@ def test_the_merged_folder_writes_the_same_texts_by_its_model_cards_code(
     osct("export", tuned.checkpoint, "--out", tmp_path / "model.pt")
     card = (tmp_path / "merged/README.md").read_text()
     assert str(tiny.folder) not in card
+    assert "CIDEr" not in card
     ours = CaptionModel(tuned.checkpoint).caption(tiny.photos[:3], beam=1)
     monkeypatch.chdir(tmp_path / "merged")
     capsys.readouterr()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from osct_plugin import limits
 from osct_plugin.errors import UserError
 from osct_plugin.sources.regions import check_revision
-from osct_plugin.vision import photos, vision_models
+from osct_plugin.vision import extractors, photos, vision_models
 from osct_plugin.vision.extractors import ExtractorOptions, build_extractor
 
 TRANSFORMER = {
@@ -190,14 +191,30 @@ def test_a_model_whose_output_is_random_is_refused(tmp_path):
         build_extractor(ExtractorOptions(str(tmp_path)))
 
 
-def test_changed_weights_are_noticed(tmp_path, caplog):
+def test_changed_weights_are_noticed(tmp_path):
     network(tmp_path, "dinov2")
     recorded = ExtractorOptions.recorded_in(build_extractor(ExtractorOptions(str(tmp_path))).identity)
     network(tmp_path, "dinov2")
     with pytest.raises(UserError, match="has changed since the model was trained"):
         build_extractor(recorded)
-    check_revision({"revision": "abc"}, {"name": "a/b", "revision": "def"})
-    assert "a/b has changed" in caplog.text
+    with pytest.raises(UserError, match="a/b has changed"):
+        check_revision({"revision": "abc"}, {"name": "a/b", "revision": "def"})
+
+
+def test_the_next_photos_are_decoded_while_the_model_reads_a_batch(tmp_path, monkeypatch):
+    extractor, last_decoded = build_extractor(ExtractorOptions("patches")), threading.Event()
+
+    def load_photo(number):
+        if number == extractors.BATCH_SIZE:
+            last_decoded.set()
+        return Image.new("RGB", (9, 9), (number, 0, 0))
+
+    monkeypatch.setattr(extractors, "load_photo", load_photo)
+    regions = extractor.source([[number] for number in range(extractors.BATCH_SIZE + 1)]).read_from(0)
+    first = next(regions)
+    assert last_decoded.wait(60)
+    reds = [one.features[0, 0] for one in (first, *regions)]
+    assert reds == pytest.approx([2 * number / 255 - 1 for number in range(17)], abs=1e-6)
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png"])

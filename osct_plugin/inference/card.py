@@ -1,0 +1,85 @@
+"""The model card of a merged captioner, whose code shows the model what osct would."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from osct_plugin.vision import captioners
+from osct_plugin.vision.origins import is_folder
+from osct_plugin.vision.photos import upright_rgb
+
+CARD = "README.md"
+MARK = "tags:\n- osct\n"
+_CARD = """---
+base_model: {base}
+pipeline_tag: image-text-to-text
+library_name: transformers
+{mark}---
+
+# A tuned captioner
+
+This is {base} (revision {revision}), with a LoRA adapter from osct merged in.
+The base model's licence applies.
+
+{notes}It was tuned on this one prompt, with each photo as one upright view, so ask it the same way:
+
+```python
+import numpy as np
+from PIL import Image, ImageFilter, ImageOps
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+
+{opening}
+
+folder = "."
+processor, model = AutoProcessor.from_pretrained(folder), AutoModelForImageTextToText.from_pretrained(folder)
+messages = [{{"role": "user", "content": [{{"type": "image"}}, {{"type": "text", "text": {prompt!r}}}]}}]
+text = processor.apply_chat_template(messages, add_generation_prompt=True)
+photo = upright_rgb(Image.open("photo.jpg"))
+inputs = processor(text=text, images=[photo], return_tensors="pt"{options})
+output = model.generate(**inputs)
+print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip())
+```
+"""
+
+
+def card_of(state: dict[str, Any], prompt: str, processor: Any) -> str:
+    """Take a checkpoint's `task_state`."""
+    base, start = state["extractor"], processor.tokenizer.bos_token
+    has_start = bool(start) and captioners.chat(processor, prompt, 1).startswith(start)
+    return _CARD.format(
+        base=Path(base["name"]).name if is_folder(base) else base["name"],
+        mark=MARK,
+        revision=base["revision"],
+        notes="".join(f"{note}\n\n" for note in _notes(state)),
+        opening=_source_of(upright_rgb),
+        prompt=prompt,
+        options=", add_special_tokens=False" * has_start,
+    )
+
+
+def _notes(state: dict[str, Any]) -> list[str]:
+    notes, constraint, test = [], (state.get("prior") or {}).get("settings", {}), state.get("test")
+    if "prior" in constraint:
+        # Its score was under the prior, and so is not this folder's.
+        notes.append("In osct its texts keep to a language prior. Here they do not, so they may differ.")
+    elif test:
+        interval = " (95% interval: {:.1f} to {:.1f})".format(*test["interval"]) if test["interval"] else ""
+        notes.append(
+            f"In osct, with a beam of {test['beam']}, it scored {test['CIDEr']:.1f} CIDEr{interval} on the "
+            f"{test['images']:,} images of its {test['split']} split. The code below is greedy, unless "
+            f"`generate` is given `num_beams={test['beam']}`."
+        )
+    if "repetition" in constraint:
+        notes.append(
+            "Its generation config bans repeated trigrams. Unlike osct's rule, that one tells capitals from "
+            "small letters, and counts the prompt's trigrams too."
+        )
+    return notes
+
+
+def _source_of(function: Callable[..., Any]) -> str:
+    """With the functions that it calls."""
+    called = filter(inspect.isfunction, inspect.getclosurevars(function).globals.values())
+    return "\n\n".join([*map(_source_of, called), inspect.getsource(function)])

@@ -1,0 +1,172 @@
+"""What goes with a pretrained captioner: its base model's place and revision, its view, and its card."""
+
+import json
+import re
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from helpers import assert_one_message, build, osct, train
+from osct_plugin import CaptionModel, UserError
+from osct_plugin.inference.decoding import Decoder
+from osct_plugin.inference.export import export
+from osct_plugin.tasks.checkpoints import open_alone
+from osct_plugin.vision import captioners
+from osct_plugin.vision.extractors import ExtractorOptions, build_extractor
+from osct_plugin.vision.photos import load_photo
+from programs import command, limit_file_size
+from tiny_captioners import SPECIAL, save_captioner
+
+TEST = {"CIDEr": 85.94, "interval": [81.7, 90.5], "images": 1000, "split": "test", "beam": 5}
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """From a relative folder, whose processor crops and whose generation config lacks the template's end."""
+    folder = tmp_path_factory.mktemp("private")
+    config = save_captioner(folder / "base", "llava") / "generation_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token_id": 1}))
+    osct("demo-data", folder / "scenes", "--scenes", 20)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        osct("prepare", "scenes", "--extractor", "./base", "--out", "data", "--max-length", 8)
+    flags = ["--criterion", "image_cross_entropy", "--lr", "2e-2", "--max-update", 2, "--repetition", "ban"]
+    train(folder / "data", folder / "xe", *flags, arch="pretrained")
+    export(folder / "xe/checkpoint_last.pt", folder / "run/model.pt", TEST)
+    osct("export", folder / "run/model.pt", "--out", folder / "run/again.pt")
+    osct("export", folder / "run/again.pt", "--format", "transformers", "--out", folder / "merged")
+    card = (folder / "merged/README.md").read_text()
+    photo = next((folder / "scenes/images").iterdir())
+    return SimpleNamespace(folder=folder, model=folder / "run/model.pt", card=card, photo=photo)
+
+
+def test_the_card_quotes_the_test_score_that_exports_keep(made):
+    assert "85.9 CIDEr (95% interval: 81.7 to 90.5) on the 1,000 images of its test split" in made.card
+    assert "validation" not in made.card and made.folder.name not in made.card
+    assert open_alone(made.folder / "run/again.pt")["task_state"]["trained_on"]
+
+
+def test_the_merged_folder_ends_as_the_template_does_and_bans_repeats(made):
+    settings, end = (
+        transformers.GenerationConfig.from_pretrained(made.folder / "merged"),
+        "<end_of_utterance>",
+    )
+    assert (settings.eos_token_id, settings.no_repeat_ngram_size) == (SPECIAL.index(end), 3)
+    head = Decoder(made.model).model.decoder.output.weight
+    assert torch.equal(head[2], head[4 + SPECIAL.index(end)])
+
+
+@pytest.mark.parametrize("kind", ["turned", "transparent", "deep"])
+def test_the_cards_code_shows_the_model_the_whole_photo_as_osct_does(made, tmp_path, monkeypatch, kind):
+    values, exif = np.random.default_rng(0).integers(256, size=(16, 48, 4), dtype=np.uint8), Image.Exif()
+    exif[0x112] = 6 if kind == "turned" else 1
+    array = {"turned": values[..., :3], "transparent": values, "deep": 16 * values[..., 0].astype(np.uint16)}
+    Image.fromarray(array[kind]).save(tmp_path / "photo.png", exif=exif)
+    monkeypatch.chdir(made.folder / "merged")
+    code, names = re.search(r"```python\n(.*)```", made.card, re.DOTALL)[1], {}
+    exec(code.replace("photo.jpg", str(tmp_path / "photo.png")), names)
+
+    photo = load_photo(tmp_path / "photo.png")
+    extractor = build_extractor(
+        ExtractorOptions.recorded_in(open_alone(made.model)["task_state"]["extractor"])
+    )
+    squeezed = extractor.view(photo.resize((16, 16), Image.Resampling.BICUBIC))[0]
+    np.testing.assert_allclose(extractor.view(photo)[0], squeezed, atol=1e-5)
+    np.testing.assert_allclose(names["inputs"]["pixel_values"][0], squeezed, atol=1e-5)
+
+
+def test_an_older_model_keeps_its_crop_and_its_end_token(made):
+    identity = open_alone(made.model)["task_state"]["extractor"]
+    older = {key: identity[key] for key in ("name", "captioner", "revision")}
+    processor = captioners.recorded_processor(older)
+    assert processor.image_processor.do_center_crop
+    assert captioners.recorded_end_token(older, captioners.recorded_model(older), processor) == 1
+
+
+def test_the_extractor_holds_no_language_model_and_a_gpu_gets_half_precision(made, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    monkeypatch.setattr(transformers.PreTrainedModel, "to", lambda model, device: model)
+    weights = dict(build_extractor(ExtractorOptions(str(made.folder / "base")))._model.named_parameters())
+    assert {name.split(".")[1] for name in weights} == {"vision_tower", "multi_modal_projector"}
+    assert {part.dtype for part in weights.values()} == {torch.bfloat16}
+
+
+def test_a_folder_is_found_from_anywhere_and_an_export_keeps_only_the_way_to_it(made, tmp_path):
+    expected = CaptionModel(made.folder / "xe/checkpoint_last.pt").caption([made.photo])
+    assert made.folder.name.encode() not in made.model.read_bytes()
+    project = shutil.copytree(made.folder, tmp_path / "project")
+    assert CaptionModel(project / "run/model.pt").caption([made.photo]) == expected
+    assert build(made.folder / "data", "--finetune-from-model", project / "run/model.pt", arch="pretrained")
+
+    base = (project / "base").rename(tmp_path / "elsewhere")
+    with pytest.raises(UserError, match=r"folder base, which is not there.*--extractor"):
+        CaptionModel(project / "run/model.pt")
+    assert CaptionModel(project / "run/model.pt", extractor=str(base)).caption([made.photo]) == expected
+    merged = ["--format", "transformers", "--out", tmp_path / "merged"]
+    osct("export", project / "run/model.pt", *merged, "--extractor", base)
+    assert (tmp_path / "merged/README.md").read_text().count("85.9 CIDEr") == 1
+
+
+def test_an_untuned_export_changes_nothing_has_no_score_and_can_still_learn(made, tmp_path):
+    export(made.model, tmp_path / "untuned.pt", untuned=True)
+    osct("export", tmp_path / "untuned.pt", "--format", "transformers", "--out", tmp_path / "merged")
+    merged, base = (captioners.load_model(str(path)) for path in (tmp_path / "merged", made.folder / "base"))
+    torch.testing.assert_close(merged.state_dict(), base.state_dict(), atol=0, rtol=0)
+    assert "CIDEr" not in (tmp_path / "merged/README.md").read_text()
+    assert open_alone(tmp_path / "untuned.pt")["model"]["decoder.adapter.0.weight"].any()
+
+
+@pytest.mark.parametrize("kind", ["osct", "transformers"])
+def test_a_full_disk_ends_an_export_in_one_message(made, tmp_path, kind):
+    flags = ["--format", kind, "--out", tmp_path / "out"]
+    result = command("osct", "export", made.model, *flags, check=False, before=(limit_file_size, 20_000))
+    assert_one_message(result, "Cannot write", "free space")
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize("token", ["<image>", "<end_of_utterance>", "</s>"])
+def test_a_prompt_with_a_special_token_is_refused(made, token):
+    captioners.check_prompt(str(made.folder / "base"), "Describe <b>the</b> image.")
+    with pytest.raises(UserError, match=f"--prompt has {token}"):
+        build(made.folder / "data", "--prompt", f"Describe {token}.", arch="pretrained")
+
+
+@pytest.mark.parametrize("kind", ["captioner", "vit"])
+def test_the_recorded_commit_is_the_one_that_loads(tmp_path, monkeypatch, kind):
+    """The hub's cache, written by hand, stands for the hub."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    repository, photo = tmp_path / f"models--someone--{kind}", Image.effect_noise((16, 16), 50).convert("RGB")
+    (repository / "refs").mkdir(parents=True)
+
+    def publish(commit):
+        folder = save_captioner(repository / "snapshots" / commit, "llava")
+        model = captioners.load_model(str(folder))
+        if kind == "vit":
+            model = model.model.vision_tower
+        torch.manual_seed(ord(commit[0]))
+        for weights in model.parameters():
+            weights.normal_()
+        model.save_pretrained(folder)
+        (repository / "refs/main").write_text(commit)
+
+    def features(options):
+        extractor = build_extractor(options)
+        return next(extractor.regions([extractor.view(photo)])).features, extractor.identity
+
+    publish("a" * 40)
+    first, identity = features(ExtractorOptions(f"someone/{kind}"))
+    publish("b" * 40)
+    assert not np.allclose(features(ExtractorOptions(f"someone/{kind}"))[0], first)
+    for options in (
+        ExtractorOptions.recorded_in(identity),
+        ExtractorOptions(identity["name"], revision="a" * 40),
+    ):
+        again, same = features(options)
+        assert same == identity and np.array_equal(again, first)
