@@ -188,7 +188,8 @@ def policy_of(model, sample, temperature=1):
 
 def save_checkpoint(run, path):
     """The parts of a fairseq checkpoint that a behaviour policy or a warm start is read from."""
-    cfg = {part: OmegaConf.to_container(run.cfg[part], enum_to_str=True) for part in ("model", "criterion")}
+    parts = "model", "criterion", "checkpoint"
+    cfg = {part: OmegaConf.to_container(run.cfg[part], enum_to_str=True) for part in parts}
     state = {
         "cfg": cfg,
         "model": run.model.state_dict(),

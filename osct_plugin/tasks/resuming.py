@@ -72,7 +72,8 @@ def recorded_settings(checkpoint: dict[str, Any]) -> Settings:
     if "settings" in state:
         return state["settings"]
     settings = settings_in(cfg)
-    prior = {"prior": "ngram" if cfg["criterion"]["_name"] == "ngram_scst" else "none", "repetition": "none"}
+    default = "ngram" if cfg["criterion"]["_name"] == "ngram_scst" else "none"
+    prior: dict[str, Any] = {"prior": default, "repetition": "none"}
     prior |= {name: cfg["task"][name] for name in vars(PriorSettings()) if cfg["task"].get(name) is not None}
     if prior["prior"] == "ngram":
         prior = {"prior_order": 4, "prior_min_count": 5} | prior
