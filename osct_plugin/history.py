@@ -9,7 +9,7 @@ from typing import Any
 from osct_plugin.errors import UserError, require
 from osct_plugin.files import note_input
 
-FILE, FORMAT = "history.jsonl", 2
+FILE, FORMAT = "history.jsonl", 3
 
 LOCK = ".lock"
 """Beside the history, and held while its run trains."""

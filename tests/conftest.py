@@ -13,7 +13,18 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import osct_plugin.register  # noqa: F401
-from helpers import HOSTILE, PLUGIN, TINY, edit_records, osct, osct_train, train, trained, write_animals
+from helpers import (
+    HOSTILE,
+    PLUGIN,
+    TINY,
+    edit_records,
+    osct,
+    osct_train,
+    shortened,
+    train,
+    trained,
+    write_animals,
+)
 from osct_plugin.cli.main import main
 from osct_plugin.compat.patches import hide_broken_torchaudio
 from osct_plugin.files import write_csv
@@ -103,7 +114,7 @@ def finished(tmp_path_factory):
     """A whole RUN of `osct train`, which holds its own scenes. Copy it before changing anything."""
     run = tmp_path_factory.mktemp("finished") / "run"
     osct("demo-data", run / "scenes", "--scenes", 100)
-    edit_records(run / "scenes", lambda records: [one | {"shelf": "top"} for one in records])
+    edit_records(run / "scenes", lambda records: [shortened(one) | {"shelf": "top"} for one in records])
     osct_train(run / "scenes", run, **TINY)
     return run
 

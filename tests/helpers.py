@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -225,7 +226,7 @@ def assert_one_message(result, *phrases):
     assert all(phrase in message for phrase in phrases), message
 
 
-TINY = {"extractor": "patches", "model": "meshed_transformer_tiny", "effort": 0.1, "metrics": ["CIDEr"]}
+TINY = {"extractor": "patches", "model": "meshed_transformer_tiny", "effort": 0.3, "metrics": ["CIDEr"]}
 
 
 @contextmanager
@@ -255,3 +256,9 @@ def edit_records(scenes, change):
     path = scenes / "metadata.jsonl"
     records = change([json.loads(line) for line in path.read_text().splitlines()])
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def shortened(record):
+    """A scene with captions that a tiny model learns in a few updates."""
+    things = re.findall(r"\w+ (?:circle|square|triangle|cross)\b", " ".join(record["captions"]))
+    return record | {"captions": [f"A {thing}" for thing in things[:5] or ["shape"]]}

@@ -22,6 +22,7 @@ from osct_plugin.text.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from osct_plugin.data.writing import TextSummary
     from osct_plugin.sources.regions import FeatureSource
+    from osct_plugin.vision.extractors import ExtractorOptions
 
 PHOTOS = ".photos"
 """In DATA: the photos that came inside Parquet files."""
@@ -90,17 +91,20 @@ class Source:
         if not self.imported:
             self._selection.keep_readable_photos(out / PHOTOS, self._options.skip_missing)
 
-    def write(self, out: Path, vocabulary: Vocabulary, options: DataOptions) -> Prepared:
-        """Do the long work. `options` may settle the extractor that was left open."""
+    def write(self, out: Path, vocabulary: Vocabulary, extractor: "ExtractorOptions") -> Prepared:
+        """Do the long work."""
         from osct_plugin.data.writing import summarise, write_folder
+        from osct_plugin.vision.extractors import build_extractor
 
         staging.check_destination(out)
         self.keep_readable_photos(out)
         self._selection.images = with_digests(self._selection.images)
-        self._selection.check_splits(options.group_column)
+        self._selection.check_splits(self._options.group_column)
         images = self.images
-        text = summarise(images, vocabulary, options.max_length)
-        features = self.imported or _extracted([[*map(Path, one.images)] for one in images], options)
+        text = summarise(images, vocabulary, self._options.max_length)
+        features = self.imported or build_extractor(extractor).source(
+            [[*map(Path, one.images)] for one in images]
+        )
         write_folder(out, images, text, features, self._selection.notices)
         return Prepared(text, features, self._selection.notices.skipped)
 
@@ -127,10 +131,3 @@ class Source:
             check_same_photos(self._selection.images, [entry.key for entry in entries], DataFolder(origin))
         features = imported_features(entries, options.extractor)
         return replace(features, identity=reused or features.identity)
-
-
-def _extracted(photos: list[list[Path]], options: DataOptions) -> "FeatureSource":
-    from osct_plugin.vision.extractors import ExtractorOptions, build_extractor
-
-    settings = [getattr(options, name) for name in FOR_PHOTOS]
-    return build_extractor(ExtractorOptions(str(options.extractor), *settings)).source(photos)

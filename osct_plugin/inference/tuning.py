@@ -14,7 +14,8 @@ from osct_plugin.text.vocabulary import UNKNOWN, Vocabulary
 _ROW_FOR_EACH_TOKEN = ("embed.weight", "output.weight", "output.bias")
 
 
-def write_start(source: Path, data: DataFolder, out: Path) -> None:
+def write_start(source: Path, data: DataFolder, out: Path, trained_on: frozenset[str] = frozenset()) -> None:
+    """`trained_on` marks what the model has learned from so far."""
     checkpoint = checkpoints.open_alone(source)
     old_state = checkpoint["task_state"]
     state = checkpoints.describe_data(data)
@@ -28,6 +29,7 @@ def write_start(source: Path, data: DataFolder, out: Path) -> None:
     }
     # A prior holds the old data's phrases, and a validation score is of its photos.
     state |= {"tuned": True, "validation_cider": None, "prior": None}
+    state["trained_on"] = sorted({*state["trained_on"], *trained_on})
     save_small(checkpoint | {"model": weights, "task_state": state}, out)
 
 

@@ -11,6 +11,7 @@ from osct_plugin.run.kind import Kind
 from osct_plugin.run.pretrained import Pretrained
 from osct_plugin.run.scratch import TARGETS, Scratch, split_size
 from osct_plugin.vision.captioners import is_captioner
+from osct_plugin.vision.origins import commit_to_load, located
 
 
 def choose_kind(
@@ -31,14 +32,21 @@ def choose_kind(
     if model and "/" not in model and not Path(model, "config.json").exists():
         return Scratch(model, earlier)
     if features is not None:
+        features = located(features)
         made_by = features["name"] if features.get("captioner") and not options.vocabulary else None
         require(
             not model or _is_same(model, made_by),
             f"--model {model} needs its own features. Name the captions and photos as SOURCE.",
         )
-        return Pretrained(made_by, earlier) if made_by else Scratch()
+        return (
+            Pretrained(made_by, earlier, commit_to_load(made_by, features.get("revision")))
+            if made_by
+            else Scratch()
+        )
     if model:
-        return Pretrained(model, earlier)
+        return Pretrained(
+            model, earlier, commit_to_load(model, earlier.extractor["revision"] if earlier else None)
+        )
     if options.extractor and not options.vocabulary and is_captioner(options.extractor, options.image_size):
         return Pretrained(options.extractor)
     of_scratch = ("extractor", "vocabulary", "image_size", "grid", "pooling", "regions")

@@ -1,6 +1,6 @@
 """A checkpoint that new data is prepared for, or that `osct train --from` continues."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from osct_plugin.run.stages import Flags
 from osct_plugin.text.segmenters import Segmenter
 from osct_plugin.text.subwords import SubwordVocabulary
 from osct_plugin.text.vocabulary import Vocabulary
+from osct_plugin.vision.extractors import ExtractorOptions
 
 
 @dataclass(frozen=True)
@@ -68,18 +69,14 @@ class EarlierModel:
         )
         return old
 
-    def extractor_options(self) -> dict[str, Any]:
-        """The options of `osct prepare` that give its features."""
+    def extractor_options(self) -> ExtractorOptions:
+        """Those that give its features, down to the revision."""
         require(
             not self.extractor.get("imported"),
             f"{self.path} was trained on imported features, which osct cannot extract. "
             f"Give the new images' with --features PATH --extractor {self.extractor['name']}.",
         )
-        options = {name: self.extractor.get(name) for name in ("image_size", "grid", "pooling", "regions")}
-        return options | {
-            "extractor": self.extractor["name"],
-            "extractor_precision": self.extractor.get("precision"),
-        }
+        return replace(ExtractorOptions.recorded_in(self.extractor), recorded=None)
 
 
 def _trained_on_beside(checkpoint: Path) -> list[str]:

@@ -24,13 +24,13 @@ from osct_plugin.run.findings import too_few_photos
 from osct_plugin.run.kind import Kind, Task
 from osct_plugin.run.options import BUILT_IN_RECIPES, TrainOptions
 from osct_plugin.run.plan import make_plan
-from osct_plugin.run.prepare import with_features
 from osct_plugin.run.recipe import read_recipe
 from osct_plugin.run.record import BY_CONTENT, DIGEST_IN_FORMAT_1, RECORD, Record, read_record
 from osct_plugin.run.scratch import TARGETS
 from osct_plugin.run.stages import Machine, Plan, Stage
 from osct_plugin.run.training_data import TrainingData
 from osct_plugin.text.vocabulary import Vocabulary
+from osct_plugin.vision.extractors import ExtractorOptions
 
 _FREE_TO_CHANGE = (
     "--source",
@@ -123,11 +123,10 @@ class Job:
         if not self._data.source:
             self._data.link()
         elif not self._data.ready:
-            settled = with_features(
-                self.options, self._kind, self._data.source, record.plan.machine or self.machine
-            )
             try:
-                self._data.source.write(self._data.folder, self._vocabulary, settled)
+                self._data.source.write(
+                    self._data.folder, self._vocabulary, self._extractor(record.plan.machine or self.machine)
+                )
             except UserError:
                 if not record.entries:
                     (self.run / RECORD).unlink()
@@ -154,13 +153,16 @@ class Job:
             return self._kind.vocabulary(self._data.source, self.options)
         return DataFolder(self._data.folder).vocabulary
 
+    def _extractor(self, machine: Machine) -> ExtractorOptions:
+        return self._kind.extractor(self.options, len(self._data.examples), machine)
+
     def _plan(self, begun: Record | None) -> Plan:
         """Another recipe for a begun RUN is planned for the first machine, and keeps the stages it can."""
         options, kind, data = self.options, self._kind, self._data
         machine = (begun and begun.plan.machine) or self.machine
         features = ""
         if data.source and not data.features:
-            extractor = with_features(options, kind, data.source, machine).extractor
+            extractor = self._extractor(machine).name
             photos = sum(len(example.image_names) for example in data.examples)
             features = kind.cost_of_features(photos, machine) or f" Features: {extractor}."
         size, vocabulary = data.size(self._vocabulary), self._vocabulary

@@ -1,15 +1,15 @@
 """A kind of model: all that preparing its data and planning its stages must know of it."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-from osct_plugin.data.options import DataOptions
+from osct_plugin.data.options import FOR_PHOTOS, DataOptions
 from osct_plugin.data.source import Source
 from osct_plugin.run import recipes
 from osct_plugin.run.earlier_model import EarlierModel
 from osct_plugin.run.stages import DataSize, Flags, Machine, Stage
 from osct_plugin.text.vocabulary import Vocabulary
+from osct_plugin.vision.extractors import ExtractorOptions
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,17 @@ class Kind(ABC):
     earlier: EarlierModel | None = None
     """The model of --from."""
 
+    def extractor(self, options: DataOptions, photos: int, machine: Machine) -> ExtractorOptions:
+        """What the user has said of it, over an earlier model's own or else the usual."""
+        usual = self.usual_extractor(options, photos, machine)
+        earlier = self.earlier or EarlierModel.of_vocabulary(options)
+        if earlier and not options.features and options.extractor in (None, earlier.extractor["name"]):
+            usual = earlier.extractor_options()
+        given = {name.removeprefix("extractor_"): getattr(options, name) for name in FOR_PHOTOS}
+        return replace(usual, **{name: value for name, value in given.items() if value})
+
     @abstractmethod
-    def features(self, options: DataOptions, photos: int, machine: Machine) -> dict[str, Any]:
-        """Values for the extractor's options, where the user gave none."""
+    def usual_extractor(self, options: DataOptions, photos: int, machine: Machine) -> ExtractorOptions: ...
 
     @abstractmethod
     def vocabulary(self, source: Source, options: DataOptions) -> Vocabulary: ...

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 from osct_plugin.data.options import DataOptions
 from osct_plugin.data.source import Source
@@ -14,34 +13,39 @@ from osct_plugin.run.stages import FEWEST_UPDATES, OPTIMISER, Machine, Stage
 from osct_plugin.text.subwords import SubwordVocabulary
 from osct_plugin.text.vocabulary import Vocabulary
 from osct_plugin.vision import captioners
+from osct_plugin.vision.extractors import ExtractorOptions
 
 ARCH = "pretrained"
 
 
 @dataclass(frozen=True)
 class Pretrained(Kind):
+    commit: str | None = None
+    """The hub's, which an earlier model or existing features have fixed."""
     is_chosen: bool = False
     """Whether the plan chose it, for want of photos."""
 
     def __post_init__(self) -> None:
-        captioners.load_config(self.model)
+        captioners.load_config(self.model, self.commit)
 
-    def features(self, options: DataOptions, photos: int, machine: Machine) -> dict[str, Any]:
+    def usual_extractor(self, options: DataOptions, photos: int, machine: Machine) -> ExtractorOptions:
         require(
             options.extractor in (None, self.model) and not (options.vocabulary or options.image_size),
             f"{self.model} brings its own extractor and vocabulary. "
             "Leave out --extractor, --image-size and --vocabulary.",
         )
-        return {"extractor": self.model, "extractor_precision": "auto"}
+        return ExtractorOptions(self.model, precision="auto")
 
     def vocabulary(self, source: Source, options: DataOptions) -> Vocabulary:
-        return SubwordVocabulary(captioners.answer_tokenizer(self.model), source.segmenter)
+        return SubwordVocabulary(captioners.answer_tokenizer(self.model, self.commit), source.segmenter)
 
     def describe(self, task: Task) -> str:
         require(
             not task.follows_paper,
             "--recipe paper is for a model from scratch. Give --model meshed_transformer.",
         )
+        if task.prompt:
+            captioners.check_prompt(self.model, task.prompt, self.commit)
         why = f", since {task.data.photos:,} photos are too few to learn from scratch" * self.is_chosen
         adapter = f"the adapter of {self.earlier.path}" if self.earlier else "an adapter"
         return f"the pretrained {self.model}, with {adapter}{why}"

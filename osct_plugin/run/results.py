@@ -83,7 +83,14 @@ def find_results(
     """A run is the stages of one folder that share a DATA folder. `data` is where that has moved to."""
     runs: dict[tuple[Path, Path | None], list[Trained]] = {}
     for stage in find_stages(paths):
-        runs.setdefault((stage.folder.parent, data or _data_of(stage)), []).append(stage)
+        place = data or _data_of(stage)
+        # A --save-dir joins the stage that it continued, wherever that is, if their names tell them apart.
+        joined = (
+            key
+            for key, run in runs.items()
+            if not stage.record and key[1] == place and _continues(stage, run)
+        )
+        runs.setdefault(next(joined, (stage.folder.parent, place)), []).append(stage)
     folders = [folder for folder, _ in runs]
     names = short_names(folders) if len({*folders}) > 1 else [folder.name for folder in folders]
     found = []
@@ -127,6 +134,10 @@ def results_of(
     if not results.status:
         _judge(results, folder, results.references, seed)
     return results
+
+
+def _continues(stage: Trained, run: Sequence[Trained]) -> bool:
+    return any(one.folder == stage.parent for one in run) and all(one.name != stage.name for one in run)
 
 
 def _data_of(stage: Trained) -> Path | None:

@@ -58,7 +58,10 @@ class Runner:
             self._job.options.seed,
         )
         best = record.entries[record.model].stage
-        export(self._checkpoint(best), self._run / MODEL)
+        scores = results.scores[best.name]
+        test = {"CIDEr": scores["CIDEr"], "interval": scores.get("intervals", {}).get("CIDEr")}
+        test |= {"images": scores["images"], "split": split, "beam": record.plan.beam}
+        export(self._checkpoint(best), self._run / MODEL, test, self._is_untuned(best))
         return results
 
     def _train(self, stage: Stage, data: DataFolder) -> None:
@@ -69,7 +72,7 @@ class Runner:
             say(f"{title}: finished earlier")
             return
         if self._job.earlier and stage.role == "warm_start":
-            write_start(self._job.earlier.path, data, self._run / START)
+            write_start(self._job.earlier.path, data, self._run / START, self._job.earlier.trained_on)
         # The extractor may have left memory on a GPU that the stage needs.
         torch.cuda.empty_cache()
         command, seconds_before = (
@@ -84,8 +87,7 @@ class Runner:
 
     def _test(self, stage: Stage, data: DataFolder, splits: set[str]) -> None:
         checkpoint, beam = self._checkpoint(stage), self._record.plan.beam
-        # The untuned captioner is the warm start without its adapter.
-        untuned = stage.role == "start" and not self._job.earlier
+        untuned = self._is_untuned(stage)
         entry = self._begin(stage) if stage.role == "start" else self._record.entries[stage.name]
         if stage.role == "start" and not entry.validation:
             terms = parse_reward(self._warm_start.flags.get("--reward"))
@@ -153,6 +155,10 @@ class Runner:
     @property
     def _warm_start(self) -> Stage:
         return next(stage for stage in self._stages if stage.role == "warm_start")
+
+    def _is_untuned(self, stage: Stage) -> bool:
+        """The untuned captioner is the warm start without its adapter."""
+        return stage.role == "start" and not self._job.earlier
 
     def _checkpoint(self, stage: Stage) -> Path:
         if stage.role != "start":

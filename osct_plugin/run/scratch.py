@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from osct_plugin.data.options import DataOptions
 from osct_plugin.data.source import Source
@@ -14,6 +13,7 @@ from osct_plugin.run.kind import Kind, Task
 from osct_plugin.run.stages import FEWEST_UPDATES, OPTIMISER, Machine, Stage, flags_of
 from osct_plugin.text.subwords import learn_subwords, pieces_of
 from osct_plugin.text.vocabulary import Vocabulary
+from osct_plugin.vision.extractors import ExtractorOptions
 
 TARGETS = ("meshed_transformer", "convcap", "show_attend_tell", "show_tell", "gru_captioner")
 
@@ -46,16 +46,12 @@ class Scratch(Kind):
             "with or without _tiny, _small or _full after it, or name a pretrained captioner as ORG/NAME.",
         )
 
-    def features(self, options: DataOptions, photos: int, machine: Machine) -> dict[str, Any]:
-        if earlier := self.earlier or EarlierModel.of_vocabulary(options):
-            return (
-                earlier.extractor_options() if options.extractor in (None, earlier.extractor["name"]) else {}
-            )
+    def usual_extractor(self, options: DataOptions, photos: int, machine: Machine) -> ExtractorOptions:
         if options.extractor:
-            return {}
+            return ExtractorOptions(options.extractor)
         recipe = recipes.load("default")
         is_slow = not machine.gpus and photos >= recipe["light_from_photos_a_core"] * machine.cores
-        return recipe["light_features" if is_slow else "features"] | {"extractor_precision": "auto"}
+        return ExtractorOptions(**recipe["light_features" if is_slow else "features"], precision="auto")
 
     def vocabulary(self, source: Source, options: DataOptions) -> Vocabulary:
         """An earlier model's tokens are kept, even those that these texts do not use."""

@@ -150,7 +150,8 @@ def _shows(target: str, reference: str, references: References) -> bool:
     if all(shown in (token, "<<unk>>") for shown, token in pairs):
         return True
     spelt = vocabulary.spell(vocabulary.encode(reference)) if vocabulary else reference
-    return "".join(spelt.split()).startswith("".join(target.split()).rstrip("\ufffd"))
+    start = "".join(target.split()).rstrip("\ufffd")
+    return any("".join(text.split()).startswith(start) for text in (reference, spelt))
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:

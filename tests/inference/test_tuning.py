@@ -15,7 +15,6 @@ from osct_plugin.data.source import Source
 from osct_plugin.inference.decoding import Decoder
 from osct_plugin.inference.tuning import write_start
 from osct_plugin.run.earlier_model import EarlierModel
-from osct_plugin.run.prepare import with_features
 from osct_plugin.run.scratch import Scratch
 from osct_plugin.run.stages import Machine
 from osct_plugin.text.vocabulary import END
@@ -68,9 +67,7 @@ def test_known_words_keep_their_weights(old, kind, german, demo_run, tmp_path):
     )
     source = Source(german, options)
     source.write(
-        tmp_path / "data",
-        model.vocabulary(source, options),
-        with_features(options, model, source, Machine(1)),
+        tmp_path / "data", model.vocabulary(source, options), model.extractor(options, 1, Machine(1))
     )
     write_start(earlier.path, DataFolder(tmp_path / "data"), tmp_path / "start.pt")
     before, after = Decoder(earlier.path), Decoder(tmp_path / "start.pt")

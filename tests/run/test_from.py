@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import osct_plugin
-from helpers import TINY, edit_records, osct, osct_train
+from helpers import TINY, edit_records, osct, osct_train, shortened
 from osct_plugin import CaptionModel, UserError
 from osct_plugin.data.folder import DataFolder
+from osct_plugin.inference.splits import validation_figures
+from osct_plugin.rewards.spec import CIDER_ALONE
 from osct_plugin.run.record import read_record
 
 
@@ -18,7 +20,7 @@ def tuned(finished, tmp_path_factory):
     """The earlier run's 100 scenes and 40 more, with splits to draw, and RL at a rate that ruins a model."""
     folder = tmp_path_factory.mktemp("from")
     osct("demo-data", folder / "scenes", "--scenes", 140)
-    edit_records(folder / "scenes", lambda records: [one | {"split": None} for one in records])
+    edit_records(folder / "scenes", lambda records: [shortened(one) | {"split": None} for one in records])
     (folder / "ruin.yaml").write_text(
         "warm_start: --lr 2 --max-update 3\nvariants: {ruin: --lr 2 --max-update 2}"
     )
@@ -53,9 +55,6 @@ def test_the_earlier_model_is_the_first_row_and_stays_unless_it_is_beaten(finish
 
 
 def test_the_start_is_validated_as_training_validates(finished):
-    from osct_plugin.inference.splits import validation_figures
-    from osct_plugin.rewards.spec import CIDER_ALONE
-
     best = finished / "xe/checkpoint_best.pt"
     found = validation_figures(best, DataFolder(finished / "data"), CIDER_ALONE, untuned=False)
     assert (

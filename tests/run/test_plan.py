@@ -130,7 +130,7 @@ def test_a_model_may_be_named_with_or_without_its_size():
 
 
 def test_only_a_cpu_with_many_photos_gets_the_light_extractor():
-    choose_features = partial(Scratch().features, DataOptions())
+    choose_features = partial(Scratch().extractor, DataOptions())
     light, usual = choose_features(120_000, TWO_CORES), choose_features(6000, TWO_CORES)
     assert light != usual == choose_features(120_000, EIGHT_GPUS)
 
@@ -145,7 +145,7 @@ def test_only_long_stages_get_dropout_and_feature_noise():
 
 def test_a_few_long_texts_do_not_make_captions_paragraphs():
     usual, with_outliers = (make_plan(DataSize(300, 1500, 13, limit), TWO_CORES) for limit in (27, 70))
-    assert with_outliers == usual
+    assert commands(with_outliers) == commands(usual)
 
 
 @pytest.mark.parametrize(("repeating", "rule"), [(0.005, "ban"), (0.3, "none")])

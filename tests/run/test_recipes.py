@@ -113,7 +113,7 @@ def test_only_a_new_seed_or_a_new_or_changed_variant_is_trained(compared, tmp_pa
         ("--prior ngarm", "--prior must be one of"),
         ("--prior kenlm --prior-path none.arpa", "no file"),
         ("--reward cidre", "none of cider"),
-        ("--decoder-layers 2", "must be the warm start's"),
+        ("--decoder-layers 3", "must be the warm start's"),
         ("--bf16", "for TPUs"),
         ("--save-dir elsewhere", "decides itself"),
         ("--config offpolicy", "none of the papers' configs"),

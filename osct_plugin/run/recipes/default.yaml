@@ -45,10 +45,10 @@ rate_when_tuning: 0.5
 rarest_token:
   words: [[0, 1], [2000, 2], [10000, 3], [25000, 5]]
   subwords: [[0, 2], [2000, 4], [10000, 6], [25000, 10]]
-# Options of `osct prepare`. SigLIP 2 gave a warm start 11 more CIDEr than DINOv2-small did, so the light ones are
+# The extractors. SigLIP 2 gave a warm start 11 more CIDEr than DINOv2-small did, so the light ones are
 # only for where it would take a CPU hours.
-features: {extractor: google/siglip2-base-patch16-224, pooling: summary}
-light_features: {extractor: facebook/dinov2-small, image_size: 168}
+features: {name: google/siglip2-base-patch16-224, pooling: summary}
+light_features: {name: facebook/dinov2-small, image_size: 168}
 light_from_photos_a_core: 10000
 
 # Only for the first estimate of the time: a small model's speed on one core, in tokens of a batch a second.
