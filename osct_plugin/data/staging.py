@@ -1,4 +1,4 @@
-"""Replacing a DATA folder so that, whenever the work stops, one whole version of it remains."""
+"""Replacing a folder, such as DATA, so that, whenever the work stops, one whole version of it remains."""
 
 import shutil
 from collections.abc import Iterator
@@ -30,21 +30,24 @@ def check_destination(out: Path) -> None:
 
 
 @contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """A scratch folder whose files replace those of `out`. It outlasts a failure if it has `PROGRESS`."""
-    check_destination(out)
+def staged(out: Path, last: str = MANIFEST) -> Iterator[Path]:
+    """A scratch folder whose files replace those of `out`. It outlasts a failure if it has `PROGRESS`.
+
+    Args:
+        last: the file whose presence says that the folder is whole.
+    """
     partial = out / _PARTIAL
     try:
         out.mkdir(parents=True, exist_ok=True)
-        with locked(out / _LOCK, f"Another `osct prepare` is writing {out}. Wait, or give another --out."):
+        with locked(out / _LOCK, f"Another command is writing {out}. Wait, or give another --out."):
             try:
-                _move_into_place(out)
+                _move_into_place(out, last)
                 partial.mkdir(exist_ok=True)
                 yield partial
                 for file in partial.iterdir():
                     sync(file)
                 partial.rename(out / _WHOLE)
-                _move_into_place(out)
+                _move_into_place(out, last)
             finally:
                 if not (partial / PROGRESS).exists():
                     shutil.rmtree(partial, ignore_errors=True)
@@ -58,11 +61,11 @@ def staged(out: Path) -> Iterator[Path]:
             out.rmdir()
 
 
-def _move_into_place(out: Path) -> None:
+def _move_into_place(out: Path, last: str) -> None:
     whole = out / _WHOLE
-    if (whole / MANIFEST).exists():
-        # Until the new manifest is in, nothing may take the mix of files for a finished folder.
-        (out / MANIFEST).unlink(missing_ok=True)
-        for file in sorted(whole.glob("[!.]*"), key=lambda file: file.name == MANIFEST):
+    if (whole / last).exists():
+        # Until that file is in, nothing may take the mix of files for a finished folder.
+        (out / last).unlink(missing_ok=True)
+        for file in sorted(whole.glob("[!.]*"), key=lambda file: file.name == last):
             file.replace(out / file.name)
     shutil.rmtree(whole, ignore_errors=True)

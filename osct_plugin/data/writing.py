@@ -92,6 +92,7 @@ def write_folder(
     )
     if notices:
         manifest = replace(manifest, skipped=notices.skipped, warnings=notices.warnings)
+    staging.check_destination(out)
     with staging.staged(out) as scratch:
         # The text goes first, so that a disk without room for it shows before the long work.
         folder.write_text_files(scratch, manifest, images, text.vocabulary, text.token_counts)

@@ -1,14 +1,13 @@
 """A tuned pretrained captioner as a folder that transformers loads by itself."""
 
 import logging
-import shutil
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from osct_plugin.data.staging import current, staged
 from osct_plugin.errors import UserError, require
-from osct_plugin.files import locked
 from osct_plugin.inference.card import CARD, MARK, card_of
 from osct_plugin.models.pretrained import add_adapter
 from osct_plugin.priors.repetition import Repetition
@@ -41,34 +40,21 @@ def export_merged(source: Path, out: Path, extractor: str | None = None) -> None
     if "prior" in constraint:
         logger.warning("transformers has nothing like this model's prior, so the folder writes without it.")
 
-    out = out.resolve()
-    unfinished = out.with_name(f"{out.name}.partial")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        locked(out.with_name(f".{out.name}.lock"), f"Another command is writing {out}."),
-        transformers_quiet(),
-    ):
-        shutil.rmtree(unfinished, ignore_errors=True)
+    with staged(out, last=CARD) as unfinished, transformers_quiet():
         try:
             model.save_pretrained(unfinished)
             processor.save_pretrained(unfinished)
-            (unfinished / CARD).write_text(card_of(state, settings["prompt"], processor), "utf-8")
-            out.mkdir(exist_ok=True)
-            for file in unfinished.iterdir():
-                file.replace(out / file.name)
         except Exception as error:  # safetensors and tokenizers raise their own over the system's.
-            if not (isinstance(error, OSError) or "os error" in str(error)):
-                raise
-            raise UserError(
-                f"Cannot write {out}: {error}. Check the free space and the permissions."
-            ) from error
-        finally:
-            shutil.rmtree(unfinished, ignore_errors=True)
+            if "os error" in str(error):
+                raise OSError(str(error)) from error
+            raise
+        (unfinished / CARD).write_text(card_of(state, settings["prompt"], processor), "utf-8")
 
 
 def _check_destination(out: Path, base: str) -> None:
-    is_export = (out / CARD).is_file() and MARK in (out / CARD).read_text("utf-8", errors="replace")
-    is_empty = not out.exists() or (out.is_dir() and not any(out.iterdir()))
+    card = current(out, CARD)
+    is_export = card.is_file() and MARK in card.read_text("utf-8", errors="replace")
+    is_empty = not out.exists() or (out.is_dir() and not any(out.glob("[!.]*")))
     require(is_empty or is_export, f"{out} exists, and is no earlier export. Give --out a new folder.")
     require(
         out.resolve() != Path(base).resolve(),

@@ -20,8 +20,7 @@ def look_of(small: Image.Image) -> Look | None:
     """`None` for a picture with too little in it to be known by."""
     from imagehash import phash
 
-    darkest, lightest = np.percentile(small.convert("L"), [0, 100])
-    if lightest - darkest < MOST_SHADES:
+    if np.ptp(np.asarray(small.convert("L"))) < MOST_SHADES:
         return None
     colours = np.asarray(small.resize((8, 8), Image.Resampling.BOX), np.int16)
     return Look(phash(small, 16).hash.flatten(), colours)

@@ -23,11 +23,13 @@ from helpers import (
     log_policy,
     logged,
     osct,
+    osct_train,
     save_checkpoint,
     train,
 )
 from osct_plugin import CaptionModel, UserError
 from osct_plugin.data.folder import DataFolder
+from osct_plugin.data.references import read_references
 from osct_plugin.inference.tuning import write_start
 from osct_plugin.models.packing import Packing
 from osct_plugin.models.pretrained import FIRST_ID
@@ -35,6 +37,7 @@ from osct_plugin.rl.log_probs import FrozenHeadLogits, log_probabilities
 from osct_plugin.rl.policy import Policy, Rescoring, cross_entropy
 from osct_plugin.rl.rollout import roll_out
 from osct_plugin.run import recipes
+from osct_plugin.sources.hypotheses import HypothesisFile
 from osct_plugin.vision import captioners
 from programs import command
 from tiny_captioners import name_video_processor, save_captioner
@@ -246,7 +249,12 @@ def test_osct_train_chooses_it_for_few_photos_and_scores_the_untuned_model_first
         osct_plugin.train(tiny.folder / "captions.json", tmp_path / "run")
     load = recipes.load
     monkeypatch.setattr(recipes, "load", lambda name: load(name) | {"model": str(tiny.model)})
-    results = osct_plugin.train(tiny.folder / "captions.json", tmp_path / "run", effort=0.2, prompt=PROMPT)
+    with pytest.raises(UserError, match="keeps for its own use"):
+        osct_plugin.train(tiny.folder / "captions.json", tmp_path / "run", prompt="What is in <image>?")
+    assert not (tmp_path / "run").exists()
+    results, _ = osct_train(
+        tiny.folder / "captions.json", tmp_path / "run", effort=0.2, prompt=PROMPT, metrics=["CIDEr"]
+    )
     assert [*results] == ["pretrained", "xe", "scst", "model"]
     untuned, tuned = (
         (tmp_path / "run" / name / "generate-test.txt").read_text() for name in ("pretrained", "xe")
@@ -254,6 +262,27 @@ def test_osct_train_chooses_it_for_few_photos_and_scores_the_untuned_model_first
     assert untuned != tuned
     model = CaptionModel(tmp_path / "run/model.pt", extractor=str(tiny.model))
     assert len(model.caption(tiny.photos[:2])) == 2
+    test = torch.load(tmp_path / "run/model.pt")["task_state"]["test"]
+    assert (test["CIDEr"], test["images"]) == (results["model"]["CIDEr"], results["model"]["images"])
+
+
+@ONE_FAMILY
+def test_the_untuned_captioner_is_the_model_if_nothing_beats_it(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("osct_plugin.run.runner.validation_figures", lambda *given: {"cider": 999.0})
+    options = {"model": tiny.model, "effort": 0.01, "metrics": ["CIDEr"]}
+    results, _ = osct_train(tiny.folder / "captions.json", tmp_path / "run", **options)
+    photos = [one.images for one in DataFolder(tmp_path / "run/data").examples("test")]
+    untuned, tuned = (
+        HypothesisFile(tmp_path / f"run/{name}/generate-test.txt").texts(
+            read_references(tmp_path / "run/data", "test", [])
+        )
+        for name in ("pretrained", "xe")
+    )
+    assert (
+        CaptionModel(tmp_path / "run/model.pt").caption(photos) == [*map(untuned.printed, untuned)]
+        and untuned != tuned
+    )
+    assert results["model"] == results["pretrained"]
 
 
 @ONE_FAMILY
@@ -261,6 +290,8 @@ def test_a_tuned_adapter_is_tuned_further_with_its_own_prompt(tiny, tuned, tmp_p
     options = {"from_": tuned.checkpoint, "dry_run": True}
     first, _ = osct_plugin.train(tiny.folder / "captions.json", tmp_path / "run", **options)["stages"]
     assert first["arch"] == "pretrained" and f"--prompt '{PROMPT}'" in first["command"]
+    with pytest.raises(UserError, match="Leave out --model"):
+        osct_plugin.train(tiny.folder / "captions.json", tmp_path / "run", model="org/other", **options)
     write_start(tuned.checkpoint, DataFolder(tiny.data), tmp_path / "start.pt")
     before, after = (
         CaptionModel(path, extractor=str(tiny.model)).nbest(tiny.photos[:1], 2)

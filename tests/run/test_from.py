@@ -1,5 +1,7 @@
 """With --from, the earlier model is the one to beat, on photos that it has never learned from."""
 
+import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -7,7 +9,7 @@ import pytest
 import torch
 
 import osct_plugin
-from helpers import TINY, edit_records, osct, osct_train, shortened
+from helpers import TINY, edit_records, forked_stages, osct, osct_train, shortened
 from osct_plugin import CaptionModel, UserError
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.inference.splits import validation_figures
@@ -94,3 +96,26 @@ def test_another_model_is_refused_and_a_dropped_reward_is_named(finished, tmp_pa
     for model in "convcap", "meshed_transformer_small", "org/captioner":
         with pytest.raises(UserError, match="Leave out --model"):
             osct_plugin.train(finished / "scenes", tmp_path / "run", **options | {"model": model})
+
+
+def test_the_headline_compares_the_model_with_the_earlier_one(finished, tmp_path, capsys):
+    checkpoint = torch.load(finished / "model.pt")
+    checkpoint["model"]["decoder.output.weight"].zero_()
+    torch.save(checkpoint, tmp_path / "poor.pt")
+    with forked_stages():
+        osct(
+            "train",
+            finished / "scenes",
+            "--out",
+            tmp_path / "run",
+            "--from",
+            tmp_path / "poor.pt",
+            "--effort",
+            0.4,
+            "--metrics",
+            "CIDEr",
+        )
+    results = json.loads((tmp_path / "run/results.json").read_text())
+    headline, of_rl = re.findall(r".*95% interval [+-].*", capsys.readouterr().out)
+    assert headline.startswith("From the earlier model to model.pt") and of_rl.startswith("RL (scst)")
+    assert f"from {results['start']['CIDEr']:.1f} to {results['model']['CIDEr']:.1f}" in headline
