@@ -21,6 +21,12 @@ class _Finder:
 
             before_import()
 
+    def finish(self) -> None:
+        from osct_plugin.compat import after_fairseq_import
+
+        self.prepare()
+        after_fairseq_import()
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
         if "hydra" in sys.modules and not self.prepared:
             # A finder ahead of this one is loading hydra. pytest's does, since hydra has a pytest plugin.
@@ -43,12 +49,14 @@ class _Finder:
             self.prepare()
             execute(module)
             if module.__name__ == "fairseq":
-                from osct_plugin.compat import after_fairseq_import
-
-                after_fairseq_import()
+                self.finish()
 
         spec.loader.exec_module = execute_mended  # type: ignore[method-assign]
         return spec
 
 
-sys.meta_path.insert(0, _Finder())
+_finder = _Finder()
+sys.meta_path.insert(0, _finder)
+if "fairseq" in sys.modules:
+    # Python 3.10 can import fairseq unmended, and a notebook may have done so before it imported osct.
+    _finder.finish()

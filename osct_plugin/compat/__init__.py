@@ -11,6 +11,7 @@ def before_import() -> None:
     """Apply what must hold before fairseq or hydra can be imported."""
     patches.hash_config_dataclasses()
     patches.restore_find_module()
+    patches.restore_typing_io()
     patches.show_hydra_errors()
 
 

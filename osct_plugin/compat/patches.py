@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 import types
+import typing
 from importlib.machinery import FileFinder
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,11 @@ def restore_find_module() -> None:
 
     if not hasattr(FileFinder, "find_module"):
         setattr(FileFinder, "find_module", find_module)  # noqa: B010
+
+
+def restore_typing_io() -> None:
+    """hydra's parser of overrides imports `typing.io`, which Python 3.13 removed."""
+    sys.modules.setdefault("typing.io", typing)
 
 
 def show_hydra_errors() -> None:

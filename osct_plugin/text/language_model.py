@@ -7,9 +7,9 @@ from functools import cached_property
 from hashlib import sha256
 from itertools import groupby
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import kenlm
 import numpy as np
 
 from osct_plugin.errors import UserError, require
@@ -28,6 +28,17 @@ def marks_of(vocabulary: Vocabulary) -> list[str]:
     return [] if vocabulary.segmenter.is_english else [_OWN_TOKENS, f"<words:{vocabulary.segmenter.name}>"]
 
 
+def _import_kenlm() -> ModuleType:
+    try:
+        import kenlm
+    except ImportError as error:
+        raise UserError(
+            "--prior kenlm and --perplexity-lm need the kenlm package, which does not build on Python 3.13. "
+            "Install osct on Python 3.10 to 3.12, or do without: --prior ngram and neural need no package."
+        ) from error
+    return kenlm
+
+
 class LanguageModel:
     """Takes model tokens. To a model of unpunctuated sentences, a full stop is the end of a sentence."""
 
@@ -35,6 +46,8 @@ class LanguageModel:
         if not path.is_file():
             raise UserError(f"There is no language model {path}. Check the path, or run `osct estimate-lm`.")
         note_input(path)
+        kenlm = _import_kenlm()
+        self._new_state = kenlm.State
         options = kenlm.Config()
         options.show_progress, options.arpa_complain = False, kenlm.ARPALoadComplain.NONE
         try:
@@ -85,7 +98,7 @@ class LanguageModel:
 
     def state_after(self, prefix: Sequence[str]) -> Any:
         """KenLM's state after the start of a text, or after its last `order` tokens. No end is added."""
-        state, following = kenlm.State(), kenlm.State()
+        state, following = self._new_state(), self._new_state()
         self._model.BeginSentenceWrite(state)
         for word in prefix:
             if word == FULL_STOP and not self.has_full_stops:
@@ -96,7 +109,7 @@ class LanguageModel:
         return state
 
     def log_probs(self, state: Any, words: Sequence[str]) -> list[float]:
-        score, unused, to_natural = self._model.BaseScore, kenlm.State(), math.log(10)
+        score, unused, to_natural = self._model.BaseScore, self._new_state(), math.log(10)
         stop = FULL_STOP if self.has_full_stops else _END
         return [to_natural * score(state, stop if word == FULL_STOP else word, unused) for word in words]
 
