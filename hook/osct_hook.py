@@ -21,12 +21,6 @@ class _Finder:
 
             before_import()
 
-    def finish(self) -> None:
-        from osct_plugin.compat import after_fairseq_import
-
-        self.prepare()
-        after_fairseq_import()
-
     def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
         if "hydra" in sys.modules and not self.prepared:
             # A finder ahead of this one is loading hydra. pytest's does, since hydra has a pytest plugin.
@@ -47,9 +41,13 @@ class _Finder:
 
         def execute_mended(module: "ModuleType") -> None:
             self.prepare()
+            from osct_plugin import compat
+
+            if module.__name__ == "fairseq":
+                compat.before_fairseq_import()
             execute(module)
             if module.__name__ == "fairseq":
-                self.finish()
+                compat.after_fairseq_import()
 
         spec.loader.exec_module = execute_mended  # type: ignore[method-assign]
         return spec
@@ -57,6 +55,10 @@ class _Finder:
 
 _finder = _Finder()
 sys.meta_path.insert(0, _finder)
+# A notebook may have imported these before it imported osct. On Python 3.10 they load unmended.
+if "hydra" in sys.modules:
+    _finder.prepare()
 if "fairseq" in sys.modules:
-    # Python 3.10 can import fairseq unmended, and a notebook may have done so before it imported osct.
-    _finder.finish()
+    from osct_plugin.compat import after_fairseq_import
+
+    after_fairseq_import()

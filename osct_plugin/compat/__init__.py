@@ -15,6 +15,11 @@ def before_import() -> None:
     patches.show_hydra_errors()
 
 
+def before_fairseq_import() -> None:
+    """Apply what fairseq alone needs first. It loads torch, which a user of hydra may not want."""
+    patches.restore_jit_script()
+
+
 @cache
 def after_fairseq_import() -> None:
     """Apply the patches to fairseq itself and to the libraries that it has loaded."""

@@ -48,6 +48,13 @@ def restore_typing_io() -> None:
     sys.modules.setdefault("typing.io", typing)
 
 
+def restore_jit_script() -> None:
+    """fairseq decorates a few functions with `torch.jit.script`, which torch 2.16 lacks. They run without."""
+    import torch
+
+    vars(torch.jit).setdefault("script", lambda function: function)
+
+
 def show_hydra_errors() -> None:
     """hydra's own error printer crashes on Python 3.10 and later, which hides the real error."""
     os.environ.setdefault("HYDRA_FULL_ERROR", "1")
