@@ -12,6 +12,7 @@ def before_import() -> None:
     patches.hash_config_dataclasses()
     patches.restore_find_module()
     patches.restore_typing_io()
+    patches.hide_syntax_warnings()
     patches.show_hydra_errors()
 
 

@@ -7,6 +7,7 @@ import os
 import sys
 import types
 import typing
+import warnings
 from importlib.machinery import FileFinder
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,11 @@ def restore_jit_script() -> None:
     import torch
 
     vars(torch.jit).setdefault("script", lambda function: function)
+
+
+def hide_syntax_warnings() -> None:
+    """uv leaves modules to be compiled on first use, when Python 3.12 remarks on fairseq's backslashes."""
+    warnings.filterwarnings("ignore", category=SyntaxWarning, module=r".*\bfairseq\b")
 
 
 def show_hydra_errors() -> None:

@@ -9,6 +9,7 @@ from werkzeug.wrappers import Response as AnyResponse
 from osct_plugin.errors import UserError
 from osct_plugin.pages import TEMPLATES
 from osct_plugin.rating.study import CHOICES, Study, StudyReplacedError
+from osct_plugin.rating.texts import direction
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,8 @@ def create_app(study: Study, host: str) -> Flask:
     def page() -> str:
         template, rater = TEMPLATES.get_template("rate.html"), _rater(request.args.get("rater", ""))
         if not rater:
-            return template.render(rater=None, total=len(study), longest_name=LONGEST_NAME)
+            refused = "rater" in request.args
+            return template.render(rater=None, refused=refused, total=len(study), longest_name=LONGEST_NAME)
         order, choices = study.order(rater), study.choices(rater)
         place = next((place for place, item in enumerate(order) if item not in choices), len(order))
         if "item" in request.args:
@@ -41,6 +43,7 @@ def create_app(study: Study, host: str) -> Flask:
             total=len(study),
             done=len(choices),
             pair=study.pair(rater, order[place]) if place < len(order) else None,
+            direction=direction,
             previous=place and url_for("page", rater=rater, item=order[place - 1]),
         )
 
@@ -88,9 +91,9 @@ def create_app(study: Study, host: str) -> Flask:
     return app
 
 
-def _rater(typed: str) -> str:
-    """The same rater, however the name's case and spaces are typed."""
+def _rater(typed: str) -> str | None:
+    """The same rater, however the name's case and spaces are typed. `None` if it cannot be a name."""
     name = " ".join(unicodedata.normalize("NFC", typed).lower().split())
-    if len(name) > LONGEST_NAME or any(unicodedata.category(character) == "Cc" for character in name):
-        abort(400, f"A name is at most {LONGEST_NAME} printable characters.")
-    return name
+    kinds = {unicodedata.category(character) for character in name}
+    is_visible = bool(kinds - {"Cf", "Zs"})
+    return name if is_visible and "Cc" not in kinds and len(name) <= LONGEST_NAME else None

@@ -4,9 +4,8 @@ import logging
 import os
 import random
 import sqlite3
-import unicodedata
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from hashlib import sha256
@@ -16,9 +15,9 @@ from typing import Any
 from osct_plugin.errors import UserError, require
 from osct_plugin.files import note_input, replacing
 from osct_plugin.pages import thumbnail
+from osct_plugin.rating.texts import as_shown, warn_if_styles_differ
 from osct_plugin.sources.example import Example
 from osct_plugin.sources.hypotheses import Texts
-from osct_plugin.text.readable import joined_up
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +60,8 @@ def create_study(
         logger.warning(
             "Both systems cover only %d of %d images. The sample is of those.", len(shared), len(images)
         )
-    shown = {name: _as_shown(texts) for name, texts in systems.items()}
-    _warn_if_styles_differ({name: [texts[key] for key in shared] for name, texts in shown.items()})
+    shown = {name: as_shown(texts) for name, texts in systems.items()}
+    warn_if_styles_differ({name: [texts[key] for key in shared] for name, texts in shown.items()})
     with replacing(path) as partial:
         # Another command may have made it while this one read its inputs.
         require(not path.exists(), exists)
@@ -75,28 +74,6 @@ def create_study(
                 texts = [system[key] for system in shown.values()]
                 photo = thumbnail(images[key].images, 800)
                 database.execute("INSERT INTO items VALUES (?, ?, ?, ?, ?)", [item, key, *texts, photo])
-
-
-def _as_shown(texts: Texts) -> dict[str, str]:
-    """Texts stay as they were written, unless a model wrote them as tokens, which would give it away."""
-    if texts.are_tokens:
-        return {key: texts.printed(key, finished=True) for key in texts}
-    spaced = sum(text.endswith(" .") and text == text.lower() for text in texts.values())
-    return {key: joined_up(text) for key, text in texts.items()} if spaced > len(texts) / 2 else texts
-
-
-def _warn_if_styles_differ(systems: Mapping[str, Sequence[str]]) -> None:
-    habits: dict[str, Callable[[str], bool]] = {
-        "begin with a capital": lambda text: text[:1].isupper(),
-        "end with punctuation": lambda text: bool(text) and unicodedata.category(text[-1]).startswith("P"),
-    }
-    for habit, holds in habits.items():
-        shares = {name: sum(map(holds, texts)) / len(texts) for name, texts in systems.items()}
-        if max(shares.values()) - min(shares.values()) > 0.3:
-            listed = " and ".join(f"{share:.0%} of {name}'s" for name, share in shares.items())
-            logger.warning(
-                f"The systems differ in style, so raters may tell them apart: {listed} texts {habit}."
-            )
 
 
 class StudyReplacedError(UserError):

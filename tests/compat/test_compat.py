@@ -49,9 +49,25 @@ metrics.load_state_dict(metrics.state_dict())
 metrics.log_scalar("num_updates", 2, weight=0)
 assert metrics.get_meter("default", "num_updates").val == 2
 """
+NO_JIT_SCRIPT = """
+import torch._dynamo
+vars(torch.jit).pop("script", None)
+from fairseq.models.model_utils import coalesce
+assert coalesce(None, torch.ones(1)) == 1
+"""
+SYNTAX_WARNINGS = """
+import pathlib, warnings
+from fairseq.models.wav2vec import wav2vec2_asr
+with warnings.catch_warnings(record=True) as caught:
+    compile(pathlib.Path(wav2vec2_asr.__file__).read_text(), wav2vec2_asr.__file__, "exec")
+assert not [warning for warning in caught if warning.category is SyntaxWarning]
+"""
 CHECKS = {
+    "restore_jit_script": (NO_JIT_SCRIPT, (3, 10)),
     "hash_config_dataclasses": ("import hydra.conf", (3, 11)),
     "restore_find_module": ("from hydra.core.plugins import Plugins; Plugins.instance()", (3, 12)),
+    "restore_typing_io": ("import hydra.core.override_parser.overrides_parser", (3, 13)),
+    "hide_syntax_warnings": (SYNTAX_WARNINGS, (3, 12)),
     "show_hydra_errors": (HYDRA_ERROR, (3, 10)),
     "import_plugin_by_name": (USER_DIR, (3, 10)),
     "allow_namespace_in_checkpoints": (NAMESPACE, (3, 10)),
@@ -100,3 +116,12 @@ def test_another_user_dir_still_loads(tmp_path):
 def test_the_hook_does_nothing_until_fairseq_is_imported(tmp_path):
     modules = python("import sys; print(*sys.modules)", tmp_path).stdout.split()
     assert [name for name in modules if name.startswith("osct")] == ["osct_hook"]
+
+
+@pytest.mark.parametrize("earlier", ["pass", "import hydra", "import fairseq"])
+def test_importing_the_package_is_enough_where_it_was_installed_after_start_up(tmp_path, earlier):
+    if earlier != "pass" and sys.version_info >= (3, 11):
+        pytest.skip("only Python 3.10 can import it unmended")
+    # With -S no .pth file is read, as in a notebook's kernel that started before osct was there.
+    start = f"import sys; sys.path = {sys.path!r}; {earlier}; assert 'osct_hook' not in sys.modules"
+    command("python", "-S", "-c", f"{start}; import osct_plugin{USER_DIR}{NAMESPACE}", cwd=tmp_path)

@@ -35,6 +35,20 @@ def study(demo_run, tmp_path):
     return study
 
 
+@pytest.fixture
+def study_of(hostile, tmp_path):
+    """A study of four photos, with two systems' texts from CSV files."""
+
+    def study_of(first, second):
+        files = [tmp_path / "a.csv", tmp_path / "b.csv"]
+        for file, texts in zip(files, (first, second), strict=True):
+            write_csv(file, ["image", "caption"], zip(hostile.ids, texts, strict=True))
+        osct("rate", "new", tmp_path / "s.db", "--references", hostile.captions, "--hypotheses", *files)
+        return tmp_path / "s.db"
+
+    return study_of
+
+
 @contextmanager
 def served(path):
     arguments = [Path(sys.executable).with_name("osct"), "rate", "serve", path, "--port", "0"]
@@ -58,6 +72,17 @@ def ready(page):
     page.locator("button[value=same]:enabled").wait_for()
 
 
+def stop_the_clock(page):
+    """The page's time then passes only when a test says so, and so as fast on any machine."""
+    page.clock.install(time=1000)
+    page.clock.pause_at(2000)
+
+
+def look(page, milliseconds):
+    page.locator("#loading").wait_for(state="hidden")
+    page.clock.run_for(milliseconds)
+
+
 def test_a_rater_votes_by_key_goes_back_and_resumes(study, page, capsys):
     path = study()
 
@@ -75,7 +100,7 @@ def test_a_rater_votes_by_key_goes_back_and_resumes(study, page, capsys):
         press("Enter")
         press("3")
         press("Backspace")
-        assert "About the same" in page.locator(".chosen").inner_text()
+        assert "About the same" in page.get_by_role("button", name="Your choice").inner_text()
         places = []
         for turn in range(12):
             if turn == 5:
@@ -96,17 +121,8 @@ def test_a_rater_votes_by_key_goes_back_and_resumes(study, page, capsys):
     assert [vote["shown_first"] for vote in votes].count("b") == sum(places)
 
 
-def test_hostile_text_stays_text_on_a_narrow_page_and_in_the_csv(hostile, page, tmp_path):
-    write_csv(tmp_path / "a.csv", ["image", "caption"], [(key, HOSTILE) for key in hostile.ids])
-    osct(
-        "rate",
-        "new",
-        tmp_path / "s.db",
-        "--references",
-        hostile.captions,
-        "--hypotheses",
-        *[tmp_path / "a.csv"] * 2,
-    )
+def test_hostile_text_stays_text_on_a_narrow_page_and_in_the_csv(study_of, page, tmp_path):
+    study_of([HOSTILE] * 4, [HOSTILE] * 4)
     name = '=1+1"><img src=x onerror=alert(1)>'
     page.set_viewport_size({"width": 360, "height": 740})
     with served(tmp_path / "s.db") as server:
@@ -203,20 +219,18 @@ def test_the_sample_is_seeded_and_a_study_is_never_overwritten(study, tmp_path):
 )
 def test_a_double_press_is_one_vote(study, page, twice):
     path = study()
-    # The page's clock stands still, so that the second press is as quick on any machine.
-    page.clock.install(time=1000)
-    page.clock.pause_at(2000)
+    stop_the_clock(page)
     with served(path) as server:
         page.goto(f"{server.url}/?rater=test")
-        page.clock.run_for(1)
+        look(page, 1000)
         ready(page)
         box = page.locator("button[value=same]").bounding_box()
         page.spot = box["x"] + 20, box["y"] + 10
         with page.expect_navigation():
             twice(page)
-        page.clock.run_for(300)
+        look(page, 300)
         twice(page)
-        page.clock.run_for(1000)
+        look(page, 1000)
         ready(page)
         assert page.locator("#progress").inner_text() == "1 of 12 rated" and len(Study(path).votes()) == 1
 
@@ -262,23 +276,8 @@ def test_a_study_that_changes_while_it_is_served_takes_no_vote(study, change):
 WRITTEN = ["costs £5 and €3.50", "–5°C", 'NATO says "Do not enter".', "قارب صغير، وشراع أبيض. " * 25]
 
 
-def test_texts_stay_as_written_and_a_phone_keeps_the_photo_in_view(hostile, page, tmp_path, caplog):
-    write_csv(tmp_path / "a.csv", ["image", "caption"], zip(hostile.ids, WRITTEN, strict=True))
-    write_csv(
-        tmp_path / "b.csv",
-        ["image", "caption"],
-        [(key, "it is n't big , is it . " * 20) for key in hostile.ids],
-    )
-    osct(
-        "rate",
-        "new",
-        tmp_path / "s.db",
-        "--references",
-        hostile.captions,
-        "--hypotheses",
-        tmp_path / "a.csv",
-        tmp_path / "b.csv",
-    )
+def test_texts_stay_as_written_and_a_phone_keeps_the_photo_in_view(study_of, page, tmp_path, caplog):
+    study_of(WRITTEN, ["it is n't big , is it . " * 20] * 4)
     assert "differ in style" in caplog.text
     pairs = [Study(tmp_path / "s.db").pair("test", item).texts for item in range(4)]
     assert {text for pair in pairs for text in pair} == {
@@ -299,3 +298,123 @@ def test_texts_stay_as_written_and_a_phone_keeps_the_photo_in_view(hostile, page
             photo = page.locator("img").bounding_box()
             assert 0 <= photo["y"] < photo["y"] + photo["height"] < 320
         assert page.evaluate("scrollY") > 300
+
+
+@pytest.mark.parametrize("slow", ["keys.js", "image/*"])
+def test_no_vote_is_taken_until_the_script_and_the_photo_have_come_and_been_seen(study, page, slow):
+    path, held = study(), []
+    stop_the_clock(page)
+
+    def try_to_vote():
+        box = page.locator("button[value=same]").bounding_box()
+        page.mouse.click(box["x"] + 20, box["y"] + 10)
+        page.keyboard.press("3")
+
+    with served(path) as server:
+        page.goto(f"{server.url}/?rater=test")
+        look(page, 1000)
+        page.route(f"**/{slow}", lambda route: held.append(route))
+        with page.expect_request(f"**/{slow}"):
+            try_to_vote()
+        page.get_by_text("1 of 12 rated").wait_for()
+        page.clock.run_for(4000)
+        sent = page.requested.count(f"{server.url}/vote")
+        try_to_vote()
+        assert page.locator("#loading").is_visible() and not page.locator("button:enabled").count()
+        held.pop().continue_()
+        look(page, 300)
+        try_to_vote()
+        look(page, 1000)
+        ready(page)
+        assert page.requested.count(f"{server.url}/vote") == sent and len(Study(path).votes()) == 1
+
+
+@pytest.mark.parametrize("arrives", [False, True])
+def test_the_buttons_work_after_a_vote_is_stopped(study, page, arrives):
+    path, held = study(), []
+    # Playwright's own calls wait for the page that is being loaded.
+    browser = page.context.new_cdp_session(page)
+    with served(path) as server:
+        page.goto(f"{server.url}/?rater=test")
+        ready(page)
+        page.route("**/vote", lambda route: held.append(route), times=1)
+        with page.expect_request("**/vote") as sent:
+            page.keyboard.press("1")
+        if arrives:
+            ask(server, "/vote", sent.value.post_data_json)
+        with page.expect_event("requestfailed"):
+            browser.send("Page.stopLoading")
+        with page.expect_navigation():
+            page.locator("button[value=second]").click()
+    assert [*Study(path).choices("test").values()] == ["second"]
+
+
+def test_right_to_left_text_and_runs_of_spaces_are_shown_as_written(study_of, page):
+    arabic, spaced = "Nokia هاتف قديم على الطاولة.", "Dose:    5 mg\n  twice a day."
+    with served(study_of([arabic] * 4, [spaced] * 4)) as server:
+        page.goto(f"{server.url}/?rater=test")
+        shown = page.locator(".text").evaluate_all(
+            "texts => texts.map(text => [text.innerText, getComputedStyle(text).direction])"
+        )
+    assert dict(shown) == {arabic: "rtl", spaced: "ltr"}
+
+
+def test_paging_skips_no_line(study_of, page):
+    long, line = " ".join(f"word{number}" for number in range(250)), 26
+    with served(study_of([long] * 4, [long] * 4)) as server:
+        for width, height, key in [(1280, 720, "PageDown"), (360, 640, "PageDown"), (740, 360, "Space")]:
+            page.set_viewport_size({"width": width, "height": height})
+            page.goto(f"{server.url}/?rater=test")
+            page.evaluate("void (window.rested = new Promise(done => addEventListener('scrollend', done)))")
+            page.keyboard.press(key)
+            scrolled, photo = (
+                page.evaluate("rested.then(() => scrollY)"),
+                page.locator(".photo").bounding_box(),
+            )
+            assert photo["y"] == 0 and 0 < scrolled <= height - photo["height"] - line
+
+
+def test_the_keys_are_known_by_their_place_or_their_digit(study, page):
+    path, keyboard = study(), page.context.new_cdp_session(page)
+
+    def press(key, code):
+        keyboard.send("Input.dispatchKeyEvent", {"type": "keyDown", "key": key, "code": code})
+
+    with served(path) as server:
+        page.goto(f"{server.url}/?rater=test")
+        for key, code in [("&", "Digit1"), ("é", "Digit2"), ('"', "Digit3"), ("2", "Numpad2")]:
+            ready(page)
+            # This is the keypad's 3 without Num Lock.
+            press("PageDown", "Numpad3")
+            with page.expect_navigation():
+                press(key, code)
+    choices, order = Study(path).choices("test"), Study(path).order("test")
+    assert [choices[item] for item in order[:4]] == ["first", "second", "same", "second"]
+
+
+def test_selecting_a_text_is_no_vote(study, page):
+    with served(study()) as server:
+        page.goto(f"{server.url}/?rater=test")
+        ready(page)
+        box = page.locator(".text").first.bounding_box()
+        page.mouse.move(box["x"] + 1, box["y"] + 10)
+        page.mouse.down()
+        page.mouse.move(box["x"] + box["width"] - 2, box["y"] + 10, steps=3)
+        page.mouse.up()
+        assert page.evaluate("String(getSelection())") in ("A good one.", "A poor one.")
+        page.mouse.dblclick(box["x"] + 35, box["y"] + 10)
+        assert page.evaluate("String(getSelection())").strip() in ("good", "poor")
+        page.keyboard.press("Space")
+        assert page.locator("#progress").inner_text() == "0 of 12 rated"
+        assert f"{server.url}/vote" not in page.requested
+
+
+def test_a_name_that_cannot_be_used_gets_a_message(study, page):
+    with served(study()) as server:
+        page.goto(server.url)
+        assert not page.get_by_role("alert").count()
+        for name in ("", "   ", "\u00a0\u200b", "İ" * 60):
+            page.get_by_label("Your name").fill(name)
+            with page.expect_navigation():
+                page.get_by_role("button", name="Start").click()
+            assert "Type a name" in page.get_by_role("alert").inner_text()

@@ -1,0 +1,62 @@
+"""How a study shows its texts: as they were written, but with nothing that names their system."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+import regex
+
+from osct_plugin.sources.hypotheses import Texts
+from osct_plugin.text.readable import joined_up
+
+logger = logging.getLogger(__name__)
+
+_MARK = r"(?:[.,।،。，、]|n't|'s)(?: |$)"
+_LOOSE_MARK = rf" {_MARK}"
+_ATTACHED_MARK = rf"[^\W\p{{Lu}}]{{3}}{_MARK}"
+"""Not as in "Mr.", whose full stop a tokeniser leaves in its place."""
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_HABITS = {
+    "begin with a capital": r"^\p{Lu}",
+    "end with punctuation": r"\p{P}$",
+    "begin a later sentence in lower case": r"\w{4}[.!?] \p{Ll}",
+    "have a space before punctuation": r" \p{P}+(?: |$)",
+    "have spaces in a script that is written without them": rf"{_UNSPACED} {_UNSPACED}",
+    "have a tokeniser's symbols": r"</?\w+>|\[[A-Z]{3}\]|\bUNK\b|@@|@-@|##|▁|Ġ|&\w+;|-(?i:[lr][rsc]b)-",
+    "have line breaks or runs of spaces": r"\n|\s\s",
+}
+
+
+def as_shown(texts: Texts) -> dict[str, str]:
+    """Texts stay as they were written, unless they were written as tokens, which would give them away."""
+    if texts.are_tokens:
+        return {key: texts.printed(key, finished=True) for key in texts}
+    written = list(texts.values())
+    if _share(_LOOSE_MARK, written) <= _share(_ATTACHED_MARK, written):
+        return texts
+    return {key: joined_up(text) for key, text in texts.items()}
+
+
+def warn_if_styles_differ(systems: Mapping[str, Sequence[str]]) -> None:
+    for habit, pattern in _HABITS.items():
+        shares = {name: _share(pattern, texts) for name, texts in systems.items()}
+        least, most = min(shares.values()), max(shares.values())
+        # Even a rare habit gives a system away, if the other hardly ever has it.
+        if most - least > 0.3 or most > max(0.05, 10 * least):
+            listed = " and ".join(f"{share:.0%} of {name}'s" for name, share in shares.items())
+            logger.warning(
+                f"The systems differ in style, so raters may tell them apart: {listed} texts {habit}."
+            )
+
+
+def direction(text: str) -> str:
+    """That of most of its words. A browser would go by the first, which in Arabic is often a Latin name."""
+    words = regex.findall(r"\p{L}[\p{L}\p{M}]*", text)
+    leftward = [word for word in words if regex.match(r"[\p{Bidi_Class=R}\p{Bidi_Class=AL}]", word)]
+    # A word with a capital may be a name, which says less about the language around it.
+    names = [word for word in words if word != word.lower()]
+    rightward = len(words) - len(leftward) - len(names) / 2
+    return "rtl" if leftward and len(leftward) >= rightward else "ltr"
+
+
+def _share(pattern: str, texts: Sequence[str]) -> float:
+    return sum(bool(regex.search(pattern, text)) for text in texts) / len(texts)

@@ -1,0 +1,68 @@
+"""What a rater is shown of a text."""
+
+import pytest
+
+from osct_plugin.rating.texts import as_shown, direction, warn_if_styles_differ
+from osct_plugin.sources.hypotheses import Texts
+
+PLAIN = ["A dog, wet and cold, isn't happy.", "Two cats sleep. One dreams.", "A well-fed goat (white)."]
+
+
+def shown(texts):
+    return list(as_shown(Texts({str(key): text for key, text in enumerate(texts)})).values())
+
+
+@pytest.mark.parametrize(
+    ("tokenised", "written"),
+    [
+        ("A dog , wet and cold , is n't happy .", "A dog, wet and cold, isn't happy."),
+        ("the man 's dog runs .", "The man's dog runs."),
+        ("Mr. Li sits , then stands .", "Mr. Li sits, then stands."),
+        ("A dog , wet", "A dog, wet"),
+        ("कुत्ता दौड़ रहा है ।", "कुत्ता दौड़ रहा है।"),
+    ],
+)
+def test_a_tokenised_system_is_joined_up_however_few_of_its_texts_have_marks(tokenised, written):
+    assert shown([tokenised, "A cat", "A goat"]) == [written, "A cat", "A goat"]
+
+
+@pytest.mark.parametrize("texts", [[*PLAIN, "a slip , here ."], ["un chien : il court !", "Où ?"]])
+def test_other_systems_stay_as_written(texts):
+    assert shown(texts) == texts
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        "Two cats sleep. one dreams.",
+        "A well - fed goat.",
+        "A goat !",
+        "A <unk> goat.",
+        "A go@@ at.",
+        "A go ##at.",
+        "A goat -LRB- white -RRB-.",
+        "A goat &apos;s horn.",
+        "A  goat.",
+        "A 山 羊.",
+    ],
+)
+def test_a_habit_of_one_system_alone_is_told_of_though_it_is_rare(odd, caplog):
+    warn_if_styles_differ({"one": [*PLAIN * 3, odd], "other": [odd, *PLAIN * 4]})
+    assert not caplog.text
+    warn_if_styles_differ({"one": [*PLAIN * 3, odd], "other": PLAIN})
+    assert "10% of one's and 0% of other's" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("iPhone 15 Pro Max على الطاولة", "rtl"),
+        ("bmw حمراء", "rtl"),
+        ("IKEA כיסא לבן.", "rtl"),
+        ("مرحبا is written on a sign.", "ltr"),
+        ("A SIGN THAT SAYS مرحبا", "ltr"),
+        ("12.5", "ltr"),
+    ],
+)
+def test_a_text_runs_as_most_of_its_words_do(text, expected):
+    assert direction(text) == expected
