@@ -49,9 +49,9 @@ log=$PWD/.venv/setup.log
 echo "Installing into .venv. The first time, this takes a few minutes. The log is $log" >&2
 : >"$log"
 pip() {
-  .venv/bin/python -m pip "$@" --constraint constraints.txt >>"$log" 2>&1 && return
-  tail -n 15 "$log" >&2
-  echo "osct: error: pip $1 failed. The whole log is $log" >&2
+  local ending
+  ending=$(.venv/bin/python -m pip "$@" --constraint constraints.txt 2>&1 | tee -a "$log" | tail -n 15) && return
+  printf '%s\n' "$ending" "osct: error: pip $1 failed. The whole log is $log" >&2
   exit 1
 }
 # Later versions of pip refuse the metadata of omegaconf 2.0, which fairseq requires.
