@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from helpers import PLUGIN, ROOT, build, logged, train
+from optional import needs_kenlm
 from osct_plugin import CaptionModel
 from osct_plugin.data.features import FeatureFile
 from osct_plugin.data.folder import DataFolder
@@ -43,13 +44,14 @@ def test_format_1_resumes(tmp_path):
     assert optimiser["state"][0]["step"] == 3
 
 
-@pytest.mark.parametrize("prior", ["ngram", "kenlm", "neural"])
+@pytest.mark.parametrize("prior", ["ngram", pytest.param("kenlm", marks=needs_kenlm), "neural"])
 def test_format_1_exports_caption_as_they_did_under_their_priors(prior):
     features = FeatureFile(FIXTURE / "imported/features.h5")
     texts = CaptionModel(FIXTURE / f"{prior}.pt").caption([features["0"], features["1"]], beam=2)
     assert texts == json.loads((FIXTURE / "captions.json").read_text())[prior]
 
 
+@needs_kenlm
 def test_format_1_language_models_are_priors():
     features = FeatureFile(FIXTURE / "imported/features.h5")
     for prior, file in (("neural", "lm.pt"), ("kenlm", "lm.arpa")):

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from helpers import ROOT, assert_one_message, contents, osct, train
+from optional import needs_kenlm
 from osct_plugin import UserError
 from osct_plugin.files import locked, replacing, write_text
 from osct_plugin.history import read_history
@@ -71,7 +72,9 @@ def work(demo_run, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize(
+    "command", [pytest.param(one, marks=[needs_kenlm] if SCORE_DATA in one else []) for one in COMMANDS]
+)
 def test_no_output_replaces_an_input_or_other_work_by_path_link_or_folder(
     work, command, tmp_path, monkeypatch
 ):

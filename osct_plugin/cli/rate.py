@@ -6,11 +6,13 @@ import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from tabulate import tabulate
 
 from osct_plugin.cli.arguments import add_options, argument, options_from
+from osct_plugin.data.digests import has_own_photos
 from osct_plugin.data.references import locate_photos, read_references
 from osct_plugin.errors import UserError, require
 from osct_plugin.files import check_outputs, write_csv
@@ -79,6 +81,11 @@ def _new(args: Namespace) -> None:
     references = read_references(source, args.split, files, columns)
     names = short_names(args.hypotheses)
     systems = {name: file.texts(references) for name, file in zip(names, files, strict=True)}
+    if args.images:
+        # The paths in a DATA folder are absolute, and would be followed even to other photos.
+        for key, example in references.images.items():
+            if example.digests and not has_own_photos(example):
+                references.images[key] = replace(example, images=[Path(path).name for path in example.images])
     with tempfile.TemporaryDirectory() as scratch:
         locate_photos(references, source, args.images, Path(scratch))
         create_study(args.study, references.images, systems, args.count, args.seed)

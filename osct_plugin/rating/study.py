@@ -12,6 +12,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from osct_plugin.data.digests import has_own_photos
 from osct_plugin.errors import UserError, require
 from osct_plugin.files import note_input, replacing
 from osct_plugin.pages import thumbnail
@@ -69,8 +70,11 @@ def create_study(
             database.executescript(_SCHEMA)
             database.execute("INSERT INTO study VALUES (?, ?, ?)", [*systems, str(seed)])
             for item, key in enumerate(random.Random(seed).sample(shared, min(count, len(shared)))):
-                if not images[key].images:
-                    raise UserError(f"The photo of {key} is not known. Name its folder with --images.")
+                require(
+                    has_own_photos(images[key]),
+                    f"The photo of {key} is missing, or is not the one that its texts are of. "
+                    "Name the folder that has it with --images.",
+                )
                 texts = [system[key] for system in shown.values()]
                 photo = thumbnail(images[key].images, 800)
                 database.execute("INSERT INTO items VALUES (?, ?, ?, ?, ?)", [item, key, *texts, photo])

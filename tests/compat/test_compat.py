@@ -123,5 +123,6 @@ def test_importing_the_package_is_enough_where_it_was_installed_after_start_up(t
     if earlier != "pass" and sys.version_info >= (3, 11):
         pytest.skip("only Python 3.10 can import it unmended")
     # With -S no .pth file is read, as in a notebook's kernel that started before osct was there.
-    start = f"import sys; sys.path = {sys.path!r}; {earlier}; assert 'osct_hook' not in sys.modules"
+    start = f"import site, sys; site.sethelper(); sys.path = {sys.path!r}; {earlier}"
+    start += "; assert 'osct_hook' not in sys.modules"
     command("python", "-S", "-c", f"{start}; import osct_plugin{USER_DIR}{NAMESPACE}", cwd=tmp_path)

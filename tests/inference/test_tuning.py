@@ -8,6 +8,7 @@ import torch
 
 import osct_plugin
 from helpers import PLUGIN, ROOT, batch, build, generate, osct
+from optional import needs_kenlm
 from osct_plugin import CaptionModel, UserError
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.data.options import DataOptions
@@ -87,6 +88,7 @@ def test_data_prepared_with_a_checkpoints_vocabulary_fits_it(demo_run, german, t
     )
 
 
+@needs_kenlm
 def test_priors_over_subwords_hold_and_one_over_other_tokens_is_refused(arpa, tmp_path):
     data = FIXTURES / "format2/data"
     osct("estimate-lm", data, "--out", tmp_path / "own.arpa", "--order", 2)

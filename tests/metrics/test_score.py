@@ -4,7 +4,6 @@ import os
 import shutil
 from pathlib import Path
 
-import kenlm
 import numpy as np
 import pytest
 import sacrebleu
@@ -122,6 +121,7 @@ def test_readability_worked_out_on_paper(score, tmp_path):
 
 
 def test_perplexity_is_kenlms(score, arpa):
+    kenlm = pytest.importorskip("kenlm")
     found = score(
         [(1, "A red cat is here."), (2, "A red cat is here")],
         "--perplexity-lm",

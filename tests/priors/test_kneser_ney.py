@@ -2,7 +2,6 @@
 
 import math
 
-import kenlm
 import pytest
 import torch
 from fairseq.data import Dictionary
@@ -14,6 +13,8 @@ from osct_plugin.errors import UserError
 from osct_plugin.priors.kenlm_prior import KenlmPrior
 from osct_plugin.priors.kneser_ney import arpa_lines
 from osct_plugin.text.language_model import LanguageModel
+
+kenlm = pytest.importorskip("kenlm")
 
 UNPUNCTUATED = """\\data\\
 ngram 1=5

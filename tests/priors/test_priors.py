@@ -3,8 +3,9 @@
 import logging
 import shutil
 from collections import Counter
+from functools import cache
+from importlib import import_module
 
-import kenlm
 import pytest
 import torch
 from fairseq import checkpoint_utils
@@ -21,6 +22,7 @@ from helpers import (
     train,
     write_data,
 )
+from optional import needs_kenlm
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.errors import UserError
 from osct_plugin.rl.rollout import roll_out
@@ -28,7 +30,7 @@ from osct_plugin.text.ptb import model_tokens
 from programs import command
 
 PAD, END = 1, 2
-PRIORS = ["ngram", "kenlm", "neural"]
+PRIORS = ["ngram", pytest.param("kenlm", marks=needs_kenlm), "neural"]
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +59,7 @@ def violations(animals, arpa, neural_lm):
     ]
     padded = [["<s>", "<s>", *text, "</s>"] for text in training]
     trigrams = Counter(tuple(text[i : i + 3]) for text in padded for i in range(len(text) - 2))
-    kneser_ney = kenlm.Model(str(arpa))
+    kneser_ney = cache(lambda: import_module("kenlm").Model(str(arpa)))
     (lstm,), _, task = checkpoint_utils.load_model_ensemble_and_task([str(neural_lm)])
 
     def ngram(words):
@@ -65,7 +67,7 @@ def violations(animals, arpa, neural_lm):
         return sum(trigrams[tuple(text[i : i + 3])] < 2 for i in range(len(words)))
 
     def by_kenlm(words):
-        return sum(10**score <= 0.02 for score, _, _ in kneser_ney.full_scores(" ".join(words), eos=False))
+        return sum(10**score <= 0.02 for score, _, _ in kneser_ney().full_scores(" ".join(words), eos=False))
 
     def neural(words):
         tokens = [task.dictionary.index(word) for word in words]

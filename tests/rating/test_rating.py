@@ -2,8 +2,10 @@
 
 import csv
 import http.client
+import io
 import itertools
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,7 @@ from types import SimpleNamespace
 from urllib.parse import urlencode
 
 import pytest
+from PIL import Image
 
 from helpers import HOSTILE, osct
 from osct_plugin.errors import UserError
@@ -210,6 +213,22 @@ def test_the_sample_is_seeded_and_a_study_is_never_overwritten(study, tmp_path):
         study("a")
     with pytest.raises(UserError, match="not a database"):
         Study(tmp_path / "alpha")
+
+
+def test_a_study_holds_only_the_photos_that_its_texts_are_of(tmp_path):
+    scenes, generated = tmp_path / "scenes", tmp_path / "generated.txt"
+    osct("demo-data", scenes, "--scenes", 30)
+    osct("prepare", scenes, "--out", tmp_path / "data", "--extractor", "patches")
+    kept = shutil.copytree(scenes, tmp_path / "kept")
+    for photo in scenes.rglob("*.png"):
+        Image.new("RGB", (9, 9)).save(photo)
+    new = ["rate", "new", tmp_path / "s.db", "--references", tmp_path / "data"]
+    new += ["--hypotheses", generated, generated]
+    generated.write_text("H-0\t-1\ta red square\n")
+    with pytest.raises(UserError, match="is not the one that its texts are of"):
+        osct(*new)
+    osct(*new, "--images", kept)
+    assert Image.open(io.BytesIO(Study(tmp_path / "s.db").photo(0))).width == 96
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import torch
 from fairseq import checkpoint_utils
 
 from helpers import ARCHITECTURES, PLUGIN, batch, build, generate, log_policy, logged, policy_of, train
+from optional import needs_kenlm
 from osct_plugin.metrics.readability import listed
 from osct_plugin.rl.rollout import roll_out
 from programs import command
@@ -78,6 +79,7 @@ def test_fairseqs_own_rules_come_before_the_prior(animals):
         assert all(image[0]["score"].isfinite() for image in found)
 
 
+@needs_kenlm
 def test_generated_text_scores_what_validation_logged(animals, arpa, tmp_path):
     # So brief a training leaves repeats, bad endings and new texts.
     flags = ["--lr", "5e-3", "--max-update", 35, "--perplexity-lm", arpa, "--batch-size-valid", 7]

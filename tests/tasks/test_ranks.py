@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from helpers import PLUGIN, ROOT, TRAINING, logged, train
+from optional import needs_kenlm
 from programs import command
 
 TWO_RANKS = [
@@ -55,6 +56,7 @@ def test_ranks_draw_apart_and_end_alike(animals, warm_start, gru, tmp_path, crit
             assert (weights["decoder.output.weight"] - before).abs().max() > 2e-3
 
 
+@needs_kenlm
 @pytest.mark.parametrize("batch", [2, 5])
 def test_torchrun_resumes_and_validates_as_one_rank_does(animals, warm_start, gru, arpa, tmp_path, batch):
     animals = shutil.copytree(animals, tmp_path / "data")
