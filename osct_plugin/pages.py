@@ -1,4 +1,4 @@
-"""What both pages are made with."""
+"""What the pages are made with."""
 
 import io
 import math
@@ -6,11 +6,23 @@ from base64 import b64encode
 from collections.abc import Sequence
 from pathlib import Path
 
+import regex
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from osct_plugin.errors import require
 from osct_plugin.vision.photos import load_photo
+
+
+def direction(text: str) -> str:
+    """That of most of its words. A browser would go by the first, which in Arabic is often a Latin name."""
+    words = regex.findall(r"\p{L}[\p{L}\p{M}]*", text)
+    leftward = [word for word in words if regex.match(r"[\p{Bidi_Class=R}\p{Bidi_Class=AL}]", word)]
+    # A word with a capital may be a name, which says less about the language around it.
+    names = [word for word in words if word != word.lower()]
+    rightward = len(words) - len(leftward) - len(names) / 2
+    return "rtl" if leftward and len(leftward) >= rightward else "ltr"
+
 
 TEMPLATES = Environment(
     loader=PackageLoader("osct_plugin"),
@@ -19,6 +31,7 @@ TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+TEMPLATES.globals["direction"] = direction
 
 
 def thumbnail(paths: Sequence[str], longest_side: int) -> bytes:

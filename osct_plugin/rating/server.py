@@ -9,7 +9,6 @@ from werkzeug.wrappers import Response as AnyResponse
 from osct_plugin.errors import UserError
 from osct_plugin.pages import TEMPLATES
 from osct_plugin.rating.study import CHOICES, Study, StudyReplacedError
-from osct_plugin.rating.texts import direction
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +42,6 @@ def create_app(study: Study, host: str) -> Flask:
             total=len(study),
             done=len(choices),
             pair=study.pair(rater, order[place]) if place < len(order) else None,
-            direction=direction,
             previous=place and url_for("page", rater=rater, item=order[place - 1]),
         )
 

@@ -48,15 +48,5 @@ def warn_if_styles_differ(systems: Mapping[str, Sequence[str]]) -> None:
             )
 
 
-def direction(text: str) -> str:
-    """That of most of its words. A browser would go by the first, which in Arabic is often a Latin name."""
-    words = regex.findall(r"\p{L}[\p{L}\p{M}]*", text)
-    leftward = [word for word in words if regex.match(r"[\p{Bidi_Class=R}\p{Bidi_Class=AL}]", word)]
-    # A word with a capital may be a name, which says less about the language around it.
-    names = [word for word in words if word != word.lower()]
-    rightward = len(words) - len(leftward) - len(names) / 2
-    return "rtl" if leftward and len(leftward) >= rightward else "ltr"
-
-
 def _share(pattern: str, texts: Sequence[str]) -> float:
     return sum(bool(regex.search(pattern, text)) for text in texts) / len(texts)

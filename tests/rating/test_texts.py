@@ -2,7 +2,8 @@
 
 import pytest
 
-from osct_plugin.rating.texts import as_shown, direction, warn_if_styles_differ
+from osct_plugin.pages import direction
+from osct_plugin.rating.texts import as_shown, warn_if_styles_differ
 from osct_plugin.sources.hypotheses import Texts
 
 PLAIN = ["A dog, wet and cold, isn't happy.", "Two cats sleep. One dreams.", "A well-fed goat (white)."]

@@ -59,6 +59,7 @@ def with_splits(images, seed=1):
     chosen = selection.Selection(images)
     chosen.keep_given_splits()
     chosen.draw_splits(seed, None, frozenset())
+    chosen.check_splits(None)
     return chosen.images
 
 

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from helpers import ROOT
-from osct_plugin.vision.photos import check_photo, load_photo
+from osct_plugin.vision.photos import glance_at, load_photo
 
 
 def greys(image, path):
@@ -34,7 +34,7 @@ def test_strokes_of_any_shade_show_on_a_transparent_ground(tmp_path, inks, backg
 
 def test_a_phones_heic_photo_is_read_and_turned_once():
     """It is stored 64 wide, red on the left and blue on the right, with a quarter turn clockwise."""
-    check_photo(ROOT / "tests/fixtures/turned.heic")
+    glance_at(ROOT / "tests/fixtures/turned.heic")
     photo = load_photo(ROOT / "tests/fixtures/turned.heic")
     assert photo.size == (32, 64)
     np.testing.assert_allclose(
