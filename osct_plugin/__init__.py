@@ -12,11 +12,11 @@ import osct_hook  # noqa: F401
 from osct_plugin.errors import UserError
 
 if TYPE_CHECKING:
-    from osct_plugin.api import prepare, score, train
+    from osct_plugin.api import caption, prepare, score, train
     from osct_plugin.inference.model import CaptionModel
 
 __version__ = "0.3.0"
-__all__ = ["CaptionModel", "UserError", "prepare", "score", "train"]
+__all__ = ["CaptionModel", "UserError", "caption", "prepare", "score", "train"]
 
 if not TYPE_CHECKING:
 

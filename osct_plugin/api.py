@@ -1,12 +1,15 @@
-"""`osct prepare`, `osct train` and `osct score` as typed functions of their commands' options."""
+"""`osct prepare`, `train`, `caption` and `score` as typed functions of their commands' options."""
 
 import inspect
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from osct_plugin.bulk.options import CaptionOptions
 from osct_plugin.data.options import PrepareOptions
-from osct_plugin.errors import UserError, file_errors_explained
+from osct_plugin.errors import UserError, file_errors_explained, require
 from osct_plugin.files import forget_inputs
 from osct_plugin.metrics.functions import forget_imports
 from osct_plugin.metrics.options import ScoreOptions
@@ -14,6 +17,7 @@ from osct_plugin.options import flag_of
 from osct_plugin.run.options import TrainOptions
 
 if TYPE_CHECKING:
+    from osct_plugin.bulk.job import Written
     from osct_plugin.data.source import Prepared
     from osct_plugin.run.results import Results
 
@@ -82,6 +86,16 @@ def run_training(options: TrainOptions) -> "Results":
         write_outputs(job.run, results, options.seed)
         record.save(job.run)
     return results
+
+
+@_taking(CaptionOptions)
+def caption(options: CaptionOptions) -> "Written":
+    """Write texts to `out` or to `sidecars`, as in `caption("model.pt", "photos", "captions.csv")`."""
+    require(options.writes_files, "Give out= or sidecars=True. For texts in memory, use CaptionModel.")
+    from osct_plugin.bulk.job import Captioning
+
+    with TemporaryDirectory() as scratch:
+        return Captioning(options, Path(scratch)).write()
 
 
 @_taking(ScoreOptions)

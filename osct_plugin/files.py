@@ -1,8 +1,10 @@
 """The one way to write an output: whole or not at all, by one writer, and never over someone's work."""
 
 import csv
+import io
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -32,6 +34,8 @@ DATA_FILES = (
     "valid.jsonl",
     "test.jsonl",
 )
+_FORMULA = re.compile(r"'*\s*(?![+-]\d[\d.,]*\Z)[=+\-@]")
+"""A plain number is none. One that starts with apostrophes gets another, so that `as_written` is exact."""
 _inputs: set[tuple[int, int]] = set()
 """The device and inode of each file that the present command has read, which no link can disguise."""
 
@@ -90,9 +94,9 @@ def replacing(path: Path, remedy: str = "Check the free space and the permission
 
 
 @contextmanager
-def locked(file: Path, busy: str) -> Iterator[None]:
+def locked(file: Path, busy: str, wait: float = 0) -> Iterator[None]:
     """Hold a lock that the operating system frees however the process ends. `busy` is the refusal."""
-    lock = FileLock(file, timeout=0)
+    lock = FileLock(file, timeout=wait)
     try:
         lock.acquire()
     except Timeout as error:
@@ -100,7 +104,9 @@ def locked(file: Path, busy: str) -> Iterator[None]:
     try:
         yield
     finally:
-        file.unlink(missing_ok=True)
+        # Whoever waits for it may have it open already, and would lock a file that no one else sees.
+        if not wait:
+            file.unlink(missing_ok=True)
         lock.release()
 
 
@@ -142,16 +148,23 @@ def write_text(path: Path, text: str) -> None:
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A spreadsheet opens it with its text as text. The byte-order mark makes Excel read UTF-8."""
-    with (
-        replacing(path) as partial,
-        partial.open("w", encoding="utf-8-sig", errors="replace", newline="") as file,
-    ):
-        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_inert, row) for row in [header, *rows])
+    with replacing(path) as unfinished:
+        unfinished.write_bytes(csv_lines([header, *rows]).encode("utf-8-sig", errors="replace"))
 
 
-def _inert(cell: object) -> object:
+def csv_lines(rows: Iterable[Iterable[object]], delimiter: str = ",") -> str:
     """An apostrophe keeps a spreadsheet from running text as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    lines = io.StringIO()
+    csv.writer(lines, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC).writerows(
+        [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
+        for row in rows
+    )
+    return lines.getvalue()
+
+
+def as_written(cell: str) -> str:
+    """Without that apostrophe."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
 def _identity(path: Path) -> tuple[int, int]:

@@ -29,6 +29,7 @@ from osct_plugin.cli.main import main
 from osct_plugin.compat.patches import hide_broken_torchaudio
 from osct_plugin.files import write_csv
 from programs import command, compose_faster
+from tiny_captioners import save_image_text_model
 
 WORDS = ["--extractor", "patches", "--vocabulary", "words"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -135,6 +136,17 @@ def hostile(tmp_path_factory):
     write_csv(folder / "captions.csv", ["image", "caption", "split"], rows)
     osct("prepare", folder, "--out", folder / "data", *WORDS, "--min-count", 1)
     return SimpleNamespace(ids=ids, captions=folder / "captions.csv", data=folder / "data")
+
+
+@pytest.fixture(scope="session")
+def image_text_model(tmp_path_factory):
+    return save_image_text_model(tmp_path_factory.mktemp("siglip"))
+
+
+@pytest.fixture
+def tiny_match(image_text_model, monkeypatch):
+    monkeypatch.setattr("osct_plugin.metrics.match.MODEL", str(image_text_model))
+    return image_text_model
 
 
 @pytest.fixture(scope="module")

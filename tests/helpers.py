@@ -1,5 +1,6 @@
 """Small DATA folders, and fairseq run as a command or built in this process."""
 
+import csv
 import json
 import pickle
 import re
@@ -262,3 +263,8 @@ def shortened(record):
     """A scene with captions that a tiny model learns in a few updates."""
     things = re.findall(r"\w+ (?:circle|square|triangle|cross)\b", " ".join(record["captions"]))
     return record | {"captions": [f"A {thing}" for thing in things[:5] or ["shape"]]}
+
+
+def csv_rows(path, delimiter=","):
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        return [*csv.DictReader(file, delimiter=delimiter)]

@@ -6,13 +6,16 @@ import itertools
 import logging
 import multiprocessing
 import os
+import re
 import resource
 import runpy
 import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 from omegaconf.base import Metadata
 
@@ -42,6 +45,18 @@ def command(program, *arguments, cwd=None, check=True, env=None, fresh=False, be
             )
     assert not check or result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
     return result
+
+
+@contextmanager
+def serving(*arguments, port=0):
+    """One of osct's pages, as a real process on loopback."""
+    arguments = [Path(sys.executable).with_name("osct"), *arguments, "--port", str(port)]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url, port = re.search(r"(http://127\.0\.0\.1:(\d+))/", process.stdout.readline()).groups()
+            yield SimpleNamespace(url=url, port=int(port), process=process)
+        finally:
+            process.kill()
 
 
 def compose_faster():

@@ -13,6 +13,9 @@ LAYERS = [
     "api",
     "report",
     "rating",
+    "review",
+    "serving",
+    "bulk",
     "pages",
     "run",
     "inference",
@@ -37,7 +40,8 @@ def test_imports_point_downwards():
 
 def test_scoring_loads_no_torch():
     loaded = loaded_by(
-        f"osct_plugin.{name}" for name in ("cli.main", "metrics.scoring", "report.page", "rating.server")
+        f"osct_plugin.{name}"
+        for name in ("cli.main", "metrics.scoring", "report.page", "rating.server", "review.server")
     )
     assert "osct_plugin.metrics.scores" in loaded and "torch" not in loaded
 

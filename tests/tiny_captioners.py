@@ -77,3 +77,22 @@ def name_video_processor(folder):
         "video_processor": video,
     }
     path.write_text(json.dumps(settings))
+
+
+def save_image_text_model(folder):
+    """A SigLIP that reads 16 tokens."""
+    torch.manual_seed(0)
+    tokenizer = _tokenizer()
+    text = {name: size for name, size in VISION.items() if name not in ("image_size", "patch_size")}
+    text |= {
+        "vocab_size": len(tokenizer),
+        "max_position_embeddings": 16,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+    }
+    transformers.SiglipModel(
+        transformers.SiglipConfig(text_config=text, vision_config=VISION)
+    ).save_pretrained(folder)
+    transformers.SiglipImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -6,7 +6,7 @@ from dataclasses import MISSING, fields
 from functools import partial
 from typing import Any, TypeVar
 
-from osct_plugin.options import flag_of
+from osct_plugin.options import flag_of, whole
 
 Declared = TypeVar("Declared")
 
@@ -20,7 +20,7 @@ def add_options(parser: ArgumentParser, options: type) -> None:
             groups[flag.group] = parser.add_argument_group(flag.group)
         add = partial(groups[flag.group].add_argument, help=flag.help.replace("%", "%%"))
         if flag.positional:
-            add(field.name, type=argument(flag.parse), metavar=flag.metavar)
+            add(field.name, type=argument(flag.parse), metavar=flag.metavar, nargs="+" if flag.many else None)
         elif field.default is False:
             add(flag_of(field.name), action="store_true")
         else:
@@ -33,6 +33,13 @@ def add_options(parser: ArgumentParser, options: type) -> None:
                 nargs="+" if flag.many else None,
                 required=field.default is MISSING,
             )
+
+
+def add_address(parser: ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s, this machine alone")
+    parser.add_argument(
+        "--port", type=argument(whole), default=8000, help="default: %(default)s; 0 takes a free one"
+    )
 
 
 def argument(parse: Callable[[str], Any]) -> Callable[[str], Any]:

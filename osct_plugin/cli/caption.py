@@ -1,20 +1,19 @@
-"""Caption photos with a checkpoint."""
+"""Caption photos, to the terminal, to a file that resumes, or beside each photo."""
 
 import json
 import logging
-import os
 import re
+import shlex
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, get_args
+from tempfile import TemporaryDirectory
+from typing import Any
 
-from osct_plugin.cli.arguments import argument, options_from
+from osct_plugin import api
+from osct_plugin.bulk.options import CaptionOptions
+from osct_plugin.cli.arguments import add_options, options_from
 from osct_plugin.errors import UserError, require
-from osct_plugin.notices import warn_counted
-from osct_plugin.options import flag_of, positive
-from osct_plugin.priors.settings import RULE_DEFAULTS, PriorSettings
-from osct_plugin.sources.image_names import files_below, is_photo
+from osct_plugin.progress import say
 
 logger = logging.getLogger(__name__)
 
@@ -23,104 +22,55 @@ _BREAKS_LINE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", type=Path, metavar="MODEL", help="a checkpoint from fairseq-train or osct export")
-    add("inputs", nargs="+", metavar="IMAGE_OR_DIR", help="photos, folders of them, or files of features")
-    add("--together", action="store_true", help="the images are one example, and get one text")
-    add(
-        "--beam",
-        type=argument(positive),
-        metavar="N",
-        help="1 is greedy (default: 5, or --nbest if that is more)",
-    )
-    add(
-        "--decoding",
-        choices=["beam", "consensus"],
-        help="consensus draws 64 texts, and keeps the most typical (default: the checkpoint's own, or beam)",
-    )
-    add("--nbest", type=argument(positive), default=1, metavar="N", help="print the N best texts")
-    add(
-        "--no-repeat-ngram-size",
-        type=argument(positive),
-        default=0,
-        metavar="N",
-        help="never repeat an N-gram",
-    )
-    add("--extractor", metavar="NAME", help="the model's own extractor, if its folder has moved")
-    add("--json", action="store_true", help='print [{"image", "caption"}], in input order')
-    group = parser.add_argument_group("prior", "As in fairseq-generate. The default is the checkpoint's own.")
-    for setting in fields(PriorSettings):
-        choices = [*RULE_DEFAULTS] if setting.name == "repetition" else None
-        value_type = get_args(setting.type)[0]
-        group.add_argument(flag_of(setting.name), type=value_type, choices=choices, **setting.metadata)
+    add_options(parser, CaptionOptions)
 
 
 def run(args: Namespace) -> None:
-    from tqdm import tqdm
+    from osct_plugin.compat import import_fairseq_quietly
 
-    from osct_plugin.inference.model import CaptionModel
-
+    import_fairseq_quietly()
     for name in ("fairseq", "osct_plugin.tasks"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    require(
-        not (args.decoding == "consensus" and args.beam),
-        "--decoding consensus has no beam. Leave out --beam.",
+    options = options_from(args, CaptionOptions)
+    failed = _write(options) if options.writes_files else _print(options)
+    require(not failed, f"{failed:,} input(s) got no caption, for the reasons above.")
+
+
+def _write(options: CaptionOptions) -> int:
+    try:
+        written = api.caption(**vars(options))
+    except KeyboardInterrupt:
+        say("Stopped. Run the same command again to resume.")
+        raise
+    say(
+        f"Captioned {written.captioned:,}"
+        + f", and kept the texts of {written.kept:,}" * bool(written.kept)
+        + "."
     )
-    prior = asdict(options_from(args, PriorSettings))
-    decoding = "beam" if args.beam else args.decoding
-    model = CaptionModel(args.model, extractor=args.extractor, decoding=decoding, **prior)
-    faults: list[UserError] = []
-    inputs = [found for given in args.inputs for found in _expand(given, model.takes_photos, faults)]
-    if args.together:
-        require(not faults, "The images get no caption together, for the reasons above.")
-        inputs = [("+".join(name for name, _ in inputs), [image for _, image in inputs])]
-    beam = args.beam or max(5, args.nbest)
-    found = model._search([image for _, image in inputs], args.nbest, beam, args.no_repeat_ngram_size)
+    if options.out:
+        say(f"Next: osct review {shlex.quote(str(options.out))}")
+    return written.failed
+
+
+def _print(options: CaptionOptions) -> int:
+    from osct_plugin.bulk.job import Captioning
+
     records: list[dict[str, Any]] = []
-    progress = tqdm(found, total=len(inputs), unit="image", delay=3, disable=None)
-    for (name, _), texts in zip(inputs, progress, strict=True):
-        if isinstance(texts, UserError):
-            _note(texts, faults)
-        elif args.json:
-            records.append({"image": name, "caption": texts[0].text})
-            if args.nbest > 1:
-                records[-1]["nbest"] = [{"caption": one.text, "score": one.score} for one in texts]
-        else:
-            shown = ascii(name) if _BREAKS_LINE.search(name) else name
-            for one in texts:
-                tqdm.write(f"{shown}\t{one.text}" + f"\t{one.score:.3f}" * (args.nbest > 1))
-    if args.json:
+    with TemporaryDirectory() as scratch:
+        job = Captioning(options, Path(scratch))
+        failed = job.inputs.faults
+        for item, texts in job.texts():
+            if isinstance(texts, UserError):
+                logger.error("%s", texts)
+                failed += 1
+            elif options.json:
+                records.append({"image": item.name, "caption": texts[0].text})
+                if options.nbest > 1:
+                    records[-1]["nbest"] = [{"caption": one.text, "score": one.score} for one in texts]
+            else:
+                shown = ascii(item.name) if _BREAKS_LINE.search(item.name) else item.name
+                for one in texts:
+                    print(f"{shown}\t{one.text}" + f"\t{one.score:.3f}" * (options.nbest > 1), flush=True)
+    if options.json:
         print(json.dumps(records, indent=2))
-    require(not faults, f"{len(faults):,} input(s) got no caption, for the reasons above.")
-
-
-def _expand(given: str, takes_photos: bool, faults: list[UserError]) -> list[tuple[str, Any]]:
-    """Each image that an argument stands for, with its name."""
-    from osct_plugin.sources.features.index import index_features, is_feature_file
-
-    paths = [given]
-    if Path(given).is_dir():
-        files = files_below(Path(given))
-        photos, features = [path for path in files if is_photo(path.name)], [*filter(is_feature_file, files)]
-        taken = (photos or features) if takes_photos else (features or photos)
-        others = sorted({*files} - {*taken})
-        warn_counted("Passed over COUNT file(s) of a kind that this model does not read", others)
-        paths = [*map(os.fspath, taken)]
-        if not paths:
-            _note(UserError(f"{given} holds no photos."), faults)
-    images: list[tuple[str, Any]] = []
-    for path in paths:
-        try:
-            if not is_feature_file(file := Path(path)) or file.suffix.lower() in (".npy", ".npz"):
-                images.append((path, path))
-            elif not any(getattr(image, "file", None) == file for _, image in images):
-                # A TSV file brings its other parts with it.
-                images += [(entry.key, entry) for entry in index_features([file])]
-        except UserError as error:
-            _note(error, faults)
-    return images
-
-
-def _note(fault: UserError, faults: list[UserError]) -> None:
-    logger.error("%s", fault)
-    faults.append(fault)
+    return failed

@@ -1,4 +1,4 @@
-"""Write a small checkpoint to share, with its prior and without optimiser or behaviour policy."""
+"""Write a model to hand over: a small checkpoint, a merged model or an adapter."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -9,21 +9,21 @@ from osct_plugin.errors import require
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="a checkpoint from fairseq-train")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the file or folder to write")
-    about = "transformers is a merged folder that needs no osct, for a pretrained captioner"
-    parser.add_argument("--format", choices=["osct", "transformers"], default="osct", help=about)
+    about = "a pretrained captioner can go without osct: merged for transformers, or as an adapter for PEFT"
+    parser.add_argument("--format", choices=["osct", "transformers", "adapter"], default="osct", help=about)
     about = "where the base model is now, if it was a folder and has moved"
     parser.add_argument("--extractor", metavar="FOLDER", help=about)
 
 
 def run(args: Namespace) -> None:
     from osct_plugin.inference.export import export
-    from osct_plugin.inference.merged import export_merged
+    from osct_plugin.inference.folders import export_folder
 
-    if args.format == "transformers":
-        export_merged(args.model, args.out, args.extractor)
+    if args.format != "osct":
+        export_folder(args.model, args.out, args.format == "transformers", args.extractor)
         print(f"Wrote {args.out}. Its README.md shows how to use it.")
         return
-    require(not args.extractor, "--extractor is for --format transformers. Leave it out.")
+    require(not args.extractor, "--extractor is for --format transformers or adapter. Leave it out.")
     export(args.model, args.out)
     after, before = (path.stat().st_size / 1e6 for path in (args.out, args.model))
     if args.out.is_file():

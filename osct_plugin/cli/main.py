@@ -8,11 +8,22 @@ import sys
 from collections.abc import Sequence
 
 from osct_plugin import __version__
-from osct_plugin.cli import caption, demo_data, estimate_lm, export, prepare, rate, report, score, train
+from osct_plugin.cli import (
+    caption,
+    demo_data,
+    estimate_lm,
+    export,
+    prepare,
+    rate,
+    report,
+    review,
+    score,
+    train,
+)
 from osct_plugin.errors import file_errors_explained, report_user_errors
 from osct_plugin.files import forget_inputs
 
-COMMANDS = (train, caption, prepare, score, report, rate, export, estimate_lm, demo_data)
+COMMANDS = (train, caption, review, prepare, score, report, rate, export, estimate_lm, demo_data)
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -1,24 +1,19 @@
 """Run a blind study in which people choose between two systems' texts."""
 
-import logging
-import socket
 import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from tabulate import tabulate
 
-from osct_plugin.cli.arguments import add_options, argument, options_from
-from osct_plugin.data.digests import has_own_photos
+from osct_plugin.cli.arguments import add_address, add_options, argument, options_from
 from osct_plugin.data.references import locate_photos, read_references
-from osct_plugin.errors import UserError, require
+from osct_plugin.errors import require
 from osct_plugin.files import check_outputs, write_csv
 from osct_plugin.options import positive, whole
 from osct_plugin.sources.hypotheses import HypothesisFile, short_names
-from osct_plugin.sources.options import COLUMN, CaptionOptions
+from osct_plugin.sources.options import COLUMN, ReadingOptions
 
 _VOTE_COLUMNS = (
     "rater",
@@ -47,7 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--references", type=Path, required=True, metavar="R", help="a DATA folder or a caption file")
     add("--hypotheses", type=Path, nargs=2, required=True, metavar=("A", "B"), help="as in osct score")
     add("--split", metavar="S", help="as in osct score")
-    add_options(new, CaptionOptions)
+    add_options(new, ReadingOptions)
     add("--hypothesis-column", metavar="NAME", help=COLUMN.format("system's texts"))
     add("--images", type=Path, metavar="DIR", help="where the photos are, if R does not say")
     add(
@@ -61,10 +56,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--seed", type=argument(whole), default=1, help="for the images and the orders (default: %(default)s)"
     )
 
-    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s, this machine alone")
-    serve.add_argument(
-        "--port", type=argument(whole), default=8000, help="default: %(default)s; 0 takes a free one"
-    )
+    add_address(serve)
     results.add_argument("--csv", type=Path, metavar="FILE.csv", help="write every vote")
 
 
@@ -76,16 +68,11 @@ def _new(args: Namespace) -> None:
     """Draw the images, and store them with both systems' texts."""
     from osct_plugin.rating.study import Study, create_study
 
-    source, columns = args.references, options_from(args, CaptionOptions).columns
+    source, columns = args.references, options_from(args, ReadingOptions).columns
     files = [HypothesisFile(path, args.hypothesis_column, columns, source) for path in args.hypotheses]
     references = read_references(source, args.split, files, columns)
     names = short_names(args.hypotheses)
     systems = {name: file.texts(references) for name, file in zip(names, files, strict=True)}
-    if args.images:
-        # The paths in a DATA folder are absolute, and would be followed even to other photos.
-        for key, example in references.images.items():
-            if example.digests and not has_own_photos(example):
-                references.images[key] = replace(example, images=[Path(path).name for path in example.images])
     with tempfile.TemporaryDirectory() as scratch:
         locate_photos(references, source, args.images, Path(scratch))
         create_study(args.study, references.images, systems, args.count, args.seed)
@@ -94,26 +81,11 @@ def _new(args: Namespace) -> None:
 
 def _serve(args: Namespace) -> None:
     """Serve the rating page until Ctrl-C. Serve it again to go on."""
-    import waitress
-
-    from osct_plugin.rating.server import LARGEST_REQUEST, create_app
+    from osct_plugin.rating.server import create_app
     from osct_plugin.rating.study import Study
+    from osct_plugin.serving import serve
 
-    app = create_app(Study(args.study), args.host)
-    logging.getLogger("waitress.queue").setLevel(logging.ERROR)
-    try:
-        require(args.port < 2**16, "--port is at most 65535.")
-        server = waitress.create_server(
-            app, host=args.host, port=args.port, max_request_body_size=LARGEST_REQUEST
-        )
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"Cannot listen on {args.host}:{args.port}: {error}. Try another --port or --host."
-        ) from error
-    host = socket.gethostname() if args.host == "0.0.0.0" else args.host
-    print(f"Raters open http://{host}:{getattr(server, 'effective_port', args.port)}/", flush=True)
-    with suppress(KeyboardInterrupt):
-        server.run()
+    serve(create_app(Study(args.study), args.host), args.host, args.port, "Raters open")
 
 
 def _results(args: Namespace) -> None:

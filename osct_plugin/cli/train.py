@@ -63,7 +63,7 @@ def _print_results(results: "Results", run: Path) -> None:
     for finding in results.findings:
         print(wrapped(f"Warning: {finding}", "  "))
     model, page = (shlex.quote(str(run / name)) for name in ("model.pt", "report.html"))
-    print(f"\n{results.choice} The report is {page}.\nNext: osct caption {model} PHOTO")
+    print(f"\n{results.choice} The report is {page}.\nNext: osct caption {model} PHOTOS --out drafts.csv")
 
 
 def _score_table(results: "Results") -> str:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from osct_plugin.options import AnyPath, AnyPaths, flag, positive
-from osct_plugin.sources.options import LANGUAGE, CaptionOptions, of_captions
+from osct_plugin.sources.options import LANGUAGE, ReadingOptions, of_captions
 
 FOR_PHOTOS = ("image_size", "grid", "pooling", "regions", "extractor_precision")
 """The extractor's settings."""
@@ -17,7 +17,7 @@ def _pixels(text: str) -> int | str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions(CaptionOptions):
+class DataOptions(ReadingOptions):
     """`None` leaves the choice to osct."""
 
     images: AnyPath | None = flag("where the photos are (default: anywhere below SOURCE)", "DIR", Path)
@@ -59,5 +59,7 @@ class DataOptions(CaptionOptions):
 
 @dataclass(frozen=True)
 class PrepareOptions(DataOptions):
-    source: AnyPath = flag("a caption file or dataset folder", "SOURCE", Path, MISSING, positional=True)
+    source: AnyPaths = flag(
+        "caption files or dataset folders", "SOURCE", Path, MISSING, positional=True, many=True
+    )
     out: AnyPath = flag("the folder to write", "DATA", Path, MISSING)

@@ -1,8 +1,10 @@
 """The references to score against, from a DATA folder or a caption file."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from osct_plugin.data.digests import has_own_photos
 from osct_plugin.data.folder import DataFolder, is_data_folder
 from osct_plugin.data.selection import Selection
 from osct_plugin.errors import UserError
@@ -11,6 +13,7 @@ from osct_plugin.sources.captions.embedded import unpack_photos
 from osct_plugin.sources.captions.record import Columns
 from osct_plugin.sources.example import Example, References, split_named
 from osct_plugin.sources.hypotheses import HypothesisFile
+from osct_plugin.sources.provenance import photo_root
 from osct_plugin.text.ptb import has_words
 from osct_plugin.text.segmenters import choose_segmenter
 
@@ -21,8 +24,13 @@ def read_references(
     systems: Sequence[HypothesisFile],
     columns: Columns | None = None,
     language: str | None = None,
+    needs_texts: bool = True,
 ) -> References:
-    """Without `split`, a DATA folder gives the split that was generated, or test, and a file gives all."""
+    """Without `split`, a DATA folder gives the split that was generated, or test, and a file gives all.
+
+    Args:
+        needs_texts: false if a source with no captions at all will do, for its photos and its columns.
+    """
     split = split and split_named(split, "--split")
     vocabulary, uncaptioned = None, []
     if is_data_folder(source):
@@ -34,15 +42,25 @@ def read_references(
         vocabulary = folder.vocabulary
         images, training = folder.examples(split or "test"), folder.examples("train")
     else:
-        listed = read_captions(source, columns)
-        images = _with_words(listed)
+        try:
+            listed = read_captions(source, columns)
+        except UserError:
+            if needs_texts:
+                raise
+            if source.is_dir():
+                return without_references(systems[0], language)
+            listed = read_captions(source, replace(columns or Columns(), needs_texts=False))
+        is_bare = not any(image.references for image in listed)
+        images = listed if is_bare else _with_words(listed)
         if generated := [system.path for system in systems if system.by_row]:
             raise UserError(
                 f"{generated[0]} numbers its images by their rows in a DATA folder. "
                 "Give that folder as --references."
             )
         training = [image for image in images if image.split == "train"]
-        images = [image for image in images if image.split == split or (not split and image.references)]
+        images = [
+            image for image in images if image.split == split or (not split and (image.references or is_bare))
+        ]
         if not images:
             raise UserError(f"{source} has no {split} split. Leave out --split.")
         taken = {image.id for image in images}
@@ -56,11 +74,25 @@ def read_references(
     return References({image.id: image for image in images}, texts, segmenter, vocabulary, uncaptioned)
 
 
+def without_references(system: HypothesisFile, language: str | None) -> References:
+    """The examples that a system has texts for."""
+    examples = system.examples()
+    segmenter = choose_segmenter(language, [text for one in examples for text in one.references])
+    return References({one.id: replace(one, references=[]) for one in examples}, [], segmenter)
+
+
 def locate_photos(references: References, source: Path, root: Path | None, scratch: Path) -> None:
     """Give a caption file's examples the paths of their photos. A DATA folder has them already."""
     if root or not is_data_folder(source):
-        selection = Selection([*references.images.values()])
-        selection.note_photos(root or (source if source.is_dir() else source.parent))
+        # The paths in a DATA folder are absolute, and would be followed even to other photos.
+        examples = [
+            replace(one, images=[Path(path).name for path in one.images])
+            if one.digests and not has_own_photos(one)
+            else one
+            for one in references.images.values()
+        ]
+        selection = Selection(examples)
+        selection.note_photos(photo_root(source, root, examples[0].image_names[0]))
         references.images.update(
             (example.id, example) for example in unpack_photos(selection.images, scratch)
         )

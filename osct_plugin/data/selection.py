@@ -54,12 +54,12 @@ class Selection:
         self._keep(kept, "without captions")
         require(bool(captioned), "No caption has a word in it. Check the file, and --text-column.")
 
-    def keep_given_splits(self) -> None:
+    def keep_given_splits(self, has_others: bool = False) -> None:
         """An image in no split is for training, unless the source has a training split of its own."""
         given = {image.split for image in self.images} - {None}
         if "train" in given:
             self._keep([image.split is not None for image in self.images], "in no split")
-        elif len(given) == 1 and all(image.split for image in self.images):
+        elif len(given) == 1 and not has_others and all(image.split for image in self.images):
             logger.info("The source is a single %s split, so it is split afresh.", given.pop())
             self.images = [replace(image, split=None) for image in self.images]
         self.images = [replace(image, split=image.split or "train") for image in self.images]
@@ -71,6 +71,18 @@ class Selection:
             "The earlier model has trained on COUNT held-out image(s), which go to training", sorted(seen)
         )
         self.images = [replace(one, split="train") if one.id in seen else one for one in self.images]
+
+    def add_training_texts(self, further: Sequence[tuple[str, list[str]]]) -> None:
+        """More texts, by example. A held-out one keeps its own, so that its scores stay comparable."""
+        examples, held_out = {one.id: one for one in self.images}, []
+        for key, texts in further:
+            new = [text for text in texts if text not in examples[key].references]
+            if examples[key].split == "train":
+                examples[key] = replace(examples[key], references=[*examples[key].references, *new])
+            else:
+                held_out += [key] * len(new)
+        self.notices.skip("later text(s) for a held-out photo", held_out)
+        self.images = [*examples.values()]
 
     @property
     def missing_splits(self) -> list[str]:

@@ -1,31 +1,33 @@
 """From captions, with photos or their features, to a DATA folder."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from osct_plugin.data import selection, staging
-from osct_plugin.data.digests import digests_of, with_digests
+from osct_plugin.data.digests import digests_of, marks_of
 from osct_plugin.data.folder import DataFolder
-from osct_plugin.data.options import FOR_PHOTOS, DataOptions
-from osct_plugin.errors import UserError
+from osct_plugin.data.options import DataOptions
 from osct_plugin.files import digest_of, digest_of_json
-from osct_plugin.notices import Notices
-from osct_plugin.options import flag_of, paths_of
+from osct_plugin.sources.captions.cells import is_checked
 from osct_plugin.sources.captions.discovery import read_captions
 from osct_plugin.sources.example import Example
+from osct_plugin.sources.provenance import photo_root
 from osct_plugin.text.segmenters import Segmenter, choose_segmenter
 from osct_plugin.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from osct_plugin.data.writing import TextSummary
+    from osct_plugin.sources.features.entry import Entry
     from osct_plugin.sources.regions import FeatureSource
     from osct_plugin.vision.extractors import ExtractorOptions
 
 PHOTOS = ".photos"
 """In DATA: the photos that came inside Parquet files."""
+FEWEST_TO_DRAW_FROM = 20
 
 
 @dataclass(frozen=True)
@@ -36,35 +38,81 @@ class Prepared:
 
 
 class Source:
-    """A caption file or dataset, read and split, with its photos or features found."""
+    """Caption files or datasets, read and split, with their photos or features found."""
 
-    def __init__(self, path: Path, options: DataOptions, trained_on: frozenset[str] = frozenset()) -> None:
-        """`trained_on` marks the examples that a model has learned from, which are never held out."""
-        for name in FOR_PHOTOS if options.features else ("feature_lists",):
-            state = "with" if options.features else "without"
-            if getattr(options, name):
-                raise UserError(f"{flag_of(name)} has no use {state} --features. Leave it out.")
-        self._options = options
-        self._root = Path(options.images or (path if path.is_dir() else path.parent))
-        notices = Notices()
-        examples = read_captions(path, options.columns, notices)
-        self.given_splits = {example.id: example.split for example in examples}
-        self._selection = selection.Selection(examples, not options.no_restval, notices)
-        self._selection.keep_those_with_words()
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        options: DataOptions,
+        trained_on: frozenset[str] = frozenset(),
+        earlier: DataFolder | None = None,
+    ) -> None:
+        """Read them, and write nothing.
+
+        Args:
+            trained_on: marks the examples that a model has learned from, which are never held out.
+            earlier: that model's DATA folder, whose features serve for the same photos.
+        """
+        from osct_plugin.data.finding import Finder
+
+        self._options, self._finder = options, Finder(options, earlier)
+        self._selection = selection.Selection([])
+        self._entries: dict[str, Entry | None] = {}
+        self.given_splits: dict[str, str | None] = {}
+        sources = [(path, read_captions(path, options.columns, self._selection.notices)) for path in paths]
+        sources.sort(key=lambda source: _is_reviewed(source[1][0]))
+        repeated = [pair for path, examples in sources for pair in self._add(path, examples, len(paths) > 1)]
         self._selection.keep_given_splits()
-        self.imported = self._find_features(paths_of(options.features)) if options.features else None
-        if not self.imported:
-            self._selection.find_photos(self._root, options.skip_missing)
-            self._selection.count_unnamed_photos(
-                self._root, [name for one in examples for name in one.image_names]
-            )
-        if trained_on:
-            self._selection.images = with_digests(self._selection.images)
-            self._selection.hold_nothing_out_of(trained_on)
+        self._selection.hold_nothing_out_of(trained_on)
         if self._selection.missing_splits:
             with TemporaryDirectory() as scratch:
                 self._selection.look_at_photos(Path(scratch))
-            self._selection.draw_splits(options.seed, options.group_column, trained_on)
+            self._selection.draw_splits(options.seed, options.group_column, trained_on | self._reviewed())
+        self._selection.add_training_texts(repeated)
+        self.imported = self._existing_features() if options.features else None
+        """The features, if --features has them all."""
+
+    def _add(self, path: Path, examples: list[Example], has_others: bool) -> list[tuple[str, list[str]]]:
+        """Gives the ids and the further texts of the photos that an earlier source had."""
+        options, whole = self._options, self._selection
+        part = selection.Selection(examples, not options.no_restval, whole.notices)
+        part.keep_those_with_words()
+        part.keep_given_splits(has_others)
+        names = [name for one in examples for name in one.image_names]
+        root = photo_root(path, Path(options.images) if options.images else None, names[0])
+        entries = self._finder(part, root)
+        if not (options.features or has_others):
+            part.count_unnamed_photos(root, names)
+        ids, repeated = {tuple(one.digests) or one.id: one.id for one in whole.images}, []
+        given = {one.id: one.split for one in examples}
+        for example, entry in zip(part.images, entries, strict=True):
+            if known := ids.get(tuple(example.digests) or example.id):
+                repeated.append((known, example.references))
+                continue
+            key = example.id
+            while key in self._entries:
+                key = f"{path.stem}/{key}"
+            whole.images.append(replace(example, id=key))
+            self._entries[key], self.given_splits[key] = entry, given[example.id]
+        return repeated
+
+    def _reviewed(self) -> frozenset[str]:
+        """Their texts began as a model's, and would flatter it, so others are held out if they can be."""
+        reviewed = [*filter(_is_reviewed, self._selection.images)]
+        can_spare = len(self._selection.images) - len(reviewed) >= FEWEST_TO_DRAW_FROM
+        return frozenset(mark for one in reviewed if can_spare for mark in marks_of(one))
+
+    @property
+    def identity(self) -> dict[str, Any] | None:
+        """Of the extractor that --features stands for."""
+        if self.imported:
+            return self.imported.identity
+        return self._finder.identity if self._options.features else None
+
+    @property
+    def new_examples(self) -> list[Example]:
+        """Those whose photos must be read."""
+        return [one for one in self._selection.images if not self._entries[one.id]]
 
     @property
     def images(self) -> list[Example]:
@@ -82,7 +130,6 @@ class Source:
 
     def digests(self) -> dict[str, str]:
         """Of all that a DATA folder would be made from."""
-        self._selection.images = with_digests(self._selection.images)
         found = digests_of(self._selection.images) | {"splits": digest_of_json([*self.given_splits.values()])}
         files = self.imported.files if self.imported else ()
         return found | {"features": digest_of_json([digest_of(file) for file in files])}
@@ -93,41 +140,32 @@ class Source:
 
     def write(self, out: Path, vocabulary: Vocabulary, extractor: "ExtractorOptions") -> Prepared:
         """Do the long work."""
+        from osct_plugin.data.reuse import with_new_photos
         from osct_plugin.data.writing import summarise, write_folder
-        from osct_plugin.vision.extractors import build_extractor
+        from osct_plugin.vision.extractors import ExtractorOptions, build_extractor
 
         staging.check_destination(out)
         self.keep_readable_photos(out)
-        self._selection.images = with_digests(self._selection.images)
         self._selection.check_splits(self._options.group_column)
         images = self.images
         text = summarise(images, vocabulary, self._options.max_length)
-        features = self.imported or build_extractor(extractor).source(
-            [[*map(Path, one.images)] for one in images]
-        )
+        features = self._existing_features()
+        if not features:
+            reused, entries = self._finder.identity, [self._entries[one.id] for one in images]
+            extractor = ExtractorOptions.recorded_in(reused) if reused else extractor
+            features = with_new_photos(images, entries, build_extractor(extractor))
         write_folder(out, images, text, features, self._selection.notices)
         return Prepared(text, features, self._selection.notices.skipped)
 
-    def _find_features(self, paths: list[Path]) -> "FeatureSource":
-        from osct_plugin.data.reuse import check_same_photos, index_prepared, prepared_among
-        from osct_plugin.sources.features.index import imported_features, index_features, match_entries
+    def _existing_features(self) -> "FeatureSource | None":
+        from osct_plugin.sources.features.index import imported_features
 
-        options = self._options
-        origin = prepared_among(paths)
-        indexed = (
-            [*index_prepared(origin)] if origin else index_features(paths, paths_of(options.feature_lists))
-        )
-        found = match_entries(self._selection.images, indexed)
-        entries = self._selection.keep_found(
-            found, f"features in {paths[0]}", "--features", options.skip_missing
-        )
-        if origin and options.extractor:
-            raise UserError(f"{origin} names its own extractor. Leave out --extractor.")
-        reused = DataFolder(origin).manifest.extractor if origin else None
-        has_photos = options.images or (reused and not reused.get("imported"))
-        self._selection.note_photos(self._root if has_photos else None)
-        if origin:
-            self._selection.images = with_digests(self._selection.images)
-            check_same_photos(self._selection.images, [entry.key for entry in entries], DataFolder(origin))
-        features = imported_features(entries, options.extractor)
-        return replace(features, identity=reused or features.identity)
+        if self.new_examples:
+            return None
+        entries = [entry for one in self._selection.images if (entry := self._entries[one.id])]
+        features = imported_features(entries, self._options.extractor)
+        return replace(features, identity=self._finder.identity or features.identity)
+
+
+def _is_reviewed(example: Example) -> bool:
+    return is_checked(example.fields) is not None

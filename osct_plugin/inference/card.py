@@ -1,4 +1,4 @@
-"""The model card of a merged captioner, whose code shows the model what osct would."""
+"""The model card of an exported captioner, whose code shows the model what osct would."""
 
 import inspect
 from collections.abc import Callable
@@ -14,12 +14,12 @@ MARK = "tags:\n- osct\n"
 _CARD = """---
 base_model: {base}
 pipeline_tag: image-text-to-text
-library_name: transformers
+library_name: {library}
 {mark}---
 
 # A tuned captioner
 
-This is {base} (revision {revision}), with a LoRA adapter from osct merged in.
+This is {base} (revision {revision}), with a LoRA adapter from osct {joined}.
 The base model's licence applies.
 
 {notes}It was tuned on this one prompt, with each photo as one upright view, so ask it the same way:
@@ -27,13 +27,14 @@ The base model's licence applies.
 ```python
 import numpy as np
 from PIL import Image, ImageFilter, ImageOps
-from transformers import AutoModelForImageTextToText, AutoProcessor
+{imports}
 
 
 {opening}
 
 folder = "."
-processor, model = AutoProcessor.from_pretrained(folder), AutoModelForImageTextToText.from_pretrained(folder)
+processor = AutoProcessor.from_pretrained(folder)
+{loading}
 messages = [{{"role": "user", "content": [{{"type": "image"}}, {{"type": "text", "text": {prompt!r}}}]}}]
 text = processor.apply_chat_template(messages, add_generation_prompt=True)
 photo = upright_rgb(Image.open("photo.jpg"))
@@ -42,9 +43,24 @@ output = model.generate(**inputs)
 print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip())
 ```
 """
+_MERGED = {
+    "library": "transformers",
+    "joined": "merged in",
+    "imports": "from transformers import AutoModelForImageTextToText, AutoProcessor",
+    "loading": "model = AutoModelForImageTextToText.from_pretrained(folder)",
+}
+_ADAPTER = {
+    "library": "peft",
+    "joined": "to load onto it",
+    "imports": f"from peft import PeftConfig, PeftModel\n{_MERGED['imports']}, GenerationConfig",
+    "loading": """config = PeftConfig.from_pretrained(folder)
+base = AutoModelForImageTextToText.from_pretrained(config.base_model_name_or_path, revision=config.revision)
+base.generation_config = GenerationConfig.from_pretrained(folder)
+model = PeftModel.from_pretrained(base, folder)""",
+}
 
 
-def card_of(state: dict[str, Any], prompt: str, processor: Any) -> str:
+def card_of(state: dict[str, Any], prompt: str, processor: Any, is_merged: bool) -> str:
     """Take a checkpoint's `task_state`."""
     base, start = state["extractor"], processor.tokenizer.bos_token
     has_start = bool(start) and captioners.chat(processor, prompt, 1).startswith(start)
@@ -56,6 +72,7 @@ def card_of(state: dict[str, Any], prompt: str, processor: Any) -> str:
         opening=_source_of(upright_rgb),
         prompt=prompt,
         options=", add_special_tokens=False" * has_start,
+        **(_MERGED if is_merged else _ADAPTER),
     )
 
 

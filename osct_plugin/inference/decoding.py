@@ -1,6 +1,5 @@
 """A checkpoint's model and its beam search, with no DATA folder."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from fairseq.dataclass.configs import GenerationConfig
 import osct_plugin.register  # noqa: F401
 from osct_plugin.errors import UserError
 from osct_plugin.models.base import Tensors
-from osct_plugin.tasks.checkpoints import open_alone, vocabulary_of
+from osct_plugin.tasks.checkpoints import vocabulary_of
 from osct_plugin.tasks.generation import DEFAULT_BEAM, DecodingTask, Hypotheses
 from osct_plugin.tasks.prior_options import Constraints, PriorConfig
 from osct_plugin.vision.origins import moved
@@ -18,13 +17,19 @@ from osct_plugin.vision.origins import moved
 class Decoder(DecodingTask):
     """It runs on a GPU if there is one."""
 
-    def __init__(self, path: Path, prior: PriorConfig | None = None, extractor: str | None = None) -> None:
-        """`extractor` is where the model's own has moved to."""
-        checkpoint, prior = open_alone(path), prior or PriorConfig()
-        state = self.task_state = checkpoint["task_state"]
+    def __init__(
+        self,
+        checkpoint: dict[str, Any],
+        prior: PriorConfig | None = None,
+        extractor: str | None = None,
+        is_exact: bool = False,
+    ) -> None:
+        """`extractor` is where the model's own has moved to. `is_exact` keeps a GPU to float32 too."""
+        state, prior = checkpoint["task_state"], prior or PriorConfig()
         super().__init__(
             prior, vocabulary_of(state), state | {"extractor": moved(state["extractor"], extractor)}
         )
+        self.frozen_dtype = torch.float32 if is_exact else self.frozen_dtype
         self.constraints = Constraints(prior, self.vocabulary, _no_training_texts, state.get("prior"))
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.model = self.restore_model(checkpoint).to(self._device).eval()

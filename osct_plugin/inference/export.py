@@ -17,12 +17,19 @@ from osct_plugin.vision.origins import for_sharing, is_folder
 logger = logging.getLogger(__name__)
 
 
-def export(source: Path, out: Path, test: dict[str, Any] | None = None, untuned: bool = False) -> None:
+def export(
+    source: Path,
+    out: Path,
+    test: dict[str, Any] | None = None,
+    untuned: bool = False,
+    doubt: dict[str, Any] | None = None,
+) -> None:
     """Write the checkpoint `source` to `out`.
 
     Args:
         test: its score, as "CIDEr", "interval", "images", "split" and "beam". Without it, one is kept.
         untuned: give a pretrained captioner an adapter that changes nothing.
+        doubt: the fields of its `Doubt`.
     """
     checkpoint = open_alone(source)
     check_outputs(out, is_own=_is_exported)
@@ -35,6 +42,8 @@ def export(source: Path, out: Path, test: dict[str, Any] | None = None, untuned:
     if test:
         # NumPy's numbers would make a file that cannot be opened safely.
         state["test"] = json.loads(json.dumps(test, default=lambda value: value.tolist()))
+    if doubt:
+        state["doubt"] = doubt
     if prior := state.get("prior"):
         state["prior"] = _without_folders(prior)
     if is_folder(state["extractor"]):

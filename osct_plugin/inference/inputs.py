@@ -1,9 +1,11 @@
 """Turns what a user gives for an image into the features that a model reads."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from osct_plugin.errors import UserError, require
+from osct_plugin.sources.example import Example
 from osct_plugin.sources.features.entry import Entry
 from osct_plugin.sources.features.index import index_features, is_feature_file
 from osct_plugin.sources.regions import Regions, as_stored
@@ -23,34 +26,41 @@ Input = str | os.PathLike[str] | Image.Image | np.ndarray
 
 
 class FeatureReader:
-    def __init__(self, model: object, task_state: dict[str, Any], extractor_name: str | None) -> None:
+    def __init__(
+        self, model: object, task_state: dict[str, Any], extractor_name: str | None, is_exact: bool = True
+    ) -> None:
         """`model` names the checkpoint in messages. `extractor_name` is where its extractor has moved to."""
-        self._model, self._width = model, task_state["feature_width"]
+        self._model, self._width, self._is_exact = model, task_state["feature_width"], is_exact
         self._identity = moved(task_state["extractor"], extractor_name)
         self.takes_photos = not self._identity.get("imported")
 
-    def read(self, examples: Sequence[Any]) -> list[np.ndarray | UserError]:
-        """The features of each image or list of images, or why not, so that one bad image loses no other."""
-        groups = [example if isinstance(example, (list, tuple)) else [example] for example in examples]
-        require(all(groups), "An empty list stands where an image, or a list of them, should.")
-        features = iter(self._read_each([image for group in groups for image in group]))
-        results = []
-        for group in groups:
-            parts: list[Any] = [next(features) for _ in group]
+    def read(
+        self, batches: Iterable[list[Example]]
+    ) -> Iterator[tuple[list[Example], list[np.ndarray | UserError]]]:
+        """Each batch, with each example's features or why not, so that one bad image loses no other."""
+        with ThreadPoolExecutor() as pool:
+
+            def opening(batch: list[Example]) -> tuple[list[Example], Iterator[Any]]:
+                images = [image for example in batch for image in example.images]
+                # The extractor's own failure is the whole call's, and not one image's.
+                extractor = None if all(map(is_features, images)) else self._extractor
+                return batch, pool.map(partial(self._open, extractor), images)
+
+            # Taking them in pairs has the next batch decoded while the models work on this one.
+            for (batch, opened), _ in pairwise(chain(map(opening, batches), [opening([])])):
+                yield batch, self._features(batch, [*opened])
+
+    def _features(self, batch: list[Example], opened: list[Any]) -> list[np.ndarray | UserError]:
+        if photos := [row for row, one in enumerate(opened) if isinstance(one, tuple)]:
+            found = self._extractor.regions([opened[row] for row in photos])
+            for row, regions in zip(photos, found, strict=True):
+                opened[row] = as_stored(regions.features, "A photo")
+        results, each = [], iter(opened)
+        for example in batch:
+            parts = [*islice(each, len(example.images))]
             faults = [part for part in parts if isinstance(part, UserError)]
             results.append(faults[0] if faults else np.concatenate(parts))
         return results
-
-    def _read_each(self, images: Sequence[Input | Entry]) -> list[np.ndarray | UserError]:
-        # The extractor's own failure is the whole call's, and not one image's.
-        extractor = None if all(map(_is_features, images)) else self._extractor
-        with ThreadPoolExecutor() as pool:
-            opened: list[Any] = [*pool.map(self._open, images)]
-        photos = [row for row, one in enumerate(opened) if isinstance(one, tuple)]
-        if extractor:
-            for row, regions in zip(photos, extractor.regions([opened[row] for row in photos]), strict=True):
-                opened[row] = as_stored(regions.features, "A photo")
-        return opened
 
     @cached_property
     def _extractor(self) -> Extractor:
@@ -60,13 +70,16 @@ class FeatureReader:
             f"({self._identity['name']}), which osct cannot extract. "
             "Give it features from the same extractor, as .npy, .npz, .tsv or .h5 files.",
         )
-        return build_extractor(ExtractorOptions.recorded_in(self._identity))
+        options = ExtractorOptions.recorded_in(self._identity)
+        if self._identity.get("captioner"):
+            options = replace(options, precision="float32" if self._is_exact else "quickest")
+        return build_extractor(options)
 
-    def _open(self, image: Input | Entry) -> np.ndarray | tuple[np.ndarray, tuple[int, int]] | UserError:
+    def _open(self, extractor: Any, image: Input | Entry) -> np.ndarray | tuple[Any, ...] | UserError:
         """An image's features, or what its extractor is shown."""
         try:
             if isinstance(image, Image.Image):
-                return self._extractor.view(upright_rgb(image))
+                return extractor.view(upright_rgb(image))
             if isinstance(image, np.ndarray):
                 entry = Entry("", Path(), "An array", image.shape, lambda: Regions(image))
             elif isinstance(image, Entry):
@@ -75,7 +88,7 @@ class FeatureReader:
                 entry, *others = index_features([Path(image)])
                 require(not others, f"{image} holds several images. Give it to `osct caption`.")
             else:
-                return self._extractor.view(load_photo(Path(image)))
+                return extractor.view(load_photo(Path(image), None if self._is_exact else extractor.side))
             features, width = entry.read().features, self._width
             require(
                 entry.width == width,
@@ -88,7 +101,7 @@ class FeatureReader:
             return UserError(f"Cannot read {image}: {error}.")
 
 
-def _is_features(image: Input | Entry) -> bool:
+def is_features(image: Input | Entry) -> bool:
     if isinstance(image, (str, os.PathLike)):
         return is_feature_file(Path(image))
     return not isinstance(image, Image.Image)

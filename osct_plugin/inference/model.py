@@ -1,8 +1,9 @@
 """Captions photos, or imported features, with a checkpoint and nothing else."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,32 +11,53 @@ import numpy as np
 import torch
 from PIL import Image
 
+from osct_plugin.devices import memory_explained
 from osct_plugin.errors import UserError, require
+from osct_plugin.files import digest_of, digest_of_json
 from osct_plugin.inference.decoding import Decoder
+from osct_plugin.inference.doubt import Doubt
 from osct_plugin.inference.inputs import FeatureReader, Input
+from osct_plugin.inference.judging import Caption, Judge
+from osct_plugin.inference.untuned import names_captioner, untuned_checkpoint
+from osct_plugin.rewards.spec import Term, parse_rerank
+from osct_plugin.sources.example import Example
+from osct_plugin.tasks.checkpoints import open_alone
 from osct_plugin.tasks.dataset import padded_regions
 from osct_plugin.tasks.generation import DEFAULT_BEAM
 from osct_plugin.tasks.prior_options import PriorConfig
-from osct_plugin.vision.extractors import BATCH_SIZE
 
 MOST_BEAMS = 100
+CPU_BATCH_SIZE, GPU_BATCH_SIZE = 16, 64
+"""At the default beam. A wider one gets fewer images."""
 
 
 @dataclass(frozen=True)
-class Caption:
-    text: str
-    score: float
-    """The mean natural log-probability of its tokens."""
+class Search:
+    """What is wanted for each image."""
+
+    count: int = 1
+    beam: int = DEFAULT_BEAM
+    no_repeat_ngram_size: int = 0
+    rerank: Sequence[Term] = ()
+    doubt: bool = False
+
+    def __post_init__(self) -> None:
+        require(
+            1 <= self.count <= self.beam <= MOST_BEAMS, f"--beam must be from {self.count} to {MOST_BEAMS}."
+        )
+        require(self.beam > 1 or not self.rerank, "--rerank chooses among the beam's texts. Raise --beam.")
 
 
 class CaptionModel:
     """A trained captioner. It runs on a GPU if there is one.
 
     Args:
-        path: a checkpoint from `fairseq-train` or `osct export`.
+        path: a checkpoint from `fairseq-train` or `osct export`, or a pretrained captioner's name.
         extractor: its own vision model, if that was a folder and has moved.
         decoding: "beam", or "consensus" to draw many texts and keep the most typical. The default is
             the checkpoint's own, unless a call changes `beam` by more than its `count` needs.
+        prompt: what a captioner that is given by its name is asked.
+        precision: "auto" reads photos by the quickest arithmetic, and "float32" as transformers does.
         **prior: any of the prior's flags, as in `prior="none"`, `prior_order=3` or `repetition="ban"`.
     """
 
@@ -45,16 +67,29 @@ class CaptionModel:
         *,
         extractor: str | None = None,
         decoding: str | None = None,
+        prompt: str | None = None,
+        precision: str = "auto",
         **prior: Any,
     ) -> None:
         require(decoding in (None, "beam", "consensus"), f"--decoding is beam or consensus, not {decoding}.")
+        require(precision in ("auto", "float32"), f"--precision is auto or float32, not {precision}.")
         prior = {
             name: os.fspath(value) if isinstance(value, os.PathLike) else value
             for name, value in prior.items()
         }
-        self._decoder = Decoder(Path(path), PriorConfig(**prior), extractor)
+        if names_captioner(os.fspath(path)):
+            checkpoint = untuned_checkpoint(os.fspath(path), prompt)
+            self.digest = digest_of_json(
+                [checkpoint["task_state"]["extractor"]["revision"], checkpoint["cfg"]]
+            )
+        else:
+            require(prompt is None, f"{path} keeps the prompt that it was tuned on. Leave out --prompt.")
+            checkpoint, self.digest = open_alone(Path(path)), digest_of(Path(path))
+        state, is_exact = checkpoint["task_state"], precision == "float32"
+        self._decoder = Decoder(checkpoint, PriorConfig(**prior), extractor, is_exact)
         self._decoder.decoding = decoding
-        self._reader = FeatureReader(path, self._decoder.task_state, extractor)
+        self._reader = FeatureReader(path, state, extractor, is_exact)
+        self._judge = Judge(Doubt(**state.get("doubt", {})))
         require(
             not self._decoder.model.reads_reference,
             f"{path} is an auto-encoder, which reads a reference, so it cannot caption. "
@@ -67,9 +102,10 @@ class CaptionModel:
         *,
         beam: int = DEFAULT_BEAM,
         no_repeat_ngram_size: int = 0,
+        rerank: str | None = None,
     ) -> list[str]:
         """The best text for each image, or list of images that go together. A bad one raises `UserError`."""
-        found = self.nbest(images, 1, beam=beam, no_repeat_ngram_size=no_repeat_ngram_size)
+        found = self.nbest(images, 1, beam=beam, no_repeat_ngram_size=no_repeat_ngram_size, rerank=rerank)
         return [best.text for (best,) in found]
 
     def nbest(
@@ -79,15 +115,18 @@ class CaptionModel:
         *,
         beam: int = DEFAULT_BEAM,
         no_repeat_ngram_size: int = 0,
+        rerank: str | None = None,
+        doubt: bool = False,
     ) -> list[list[Caption]]:
         """Up to `count` texts for each image, the best first."""
         if isinstance(images, (str, os.PathLike, Image.Image)) or getattr(images, "ndim", 3) < 3:
             raise TypeError("Give a list of images, as in caption(['photo.jpg']).")
-        results = []
-        for found in self._search(images, count, beam, no_repeat_ngram_size):
-            if isinstance(found, UserError):
-                raise found
-            results.append(found)
+        search, results = Search(count, beam, no_repeat_ngram_size, parse_rerank(rerank), doubt), []
+        for batch in self.batches(map(_as_example, images), search):
+            for found in batch:
+                if isinstance(found, UserError):
+                    raise found
+                results.append(found)
         return results
 
     @property
@@ -95,23 +134,35 @@ class CaptionModel:
         """False for a model that was trained on imported features."""
         return self._reader.takes_photos
 
-    def _search(
-        self, images: Sequence[Any], count: int, beam: int, no_repeat: int
-    ) -> Iterator[list[Caption] | UserError]:
-        """Each image's texts, or why it could not be read."""
-        require(1 <= count <= beam <= MOST_BEAMS, f"--beam must be from {count} to {MOST_BEAMS}.")
-        for start in range(0, len(images), BATCH_SIZE):
-            batch = self._reader.read(images[start : start + BATCH_SIZE])
-            regions = [one for one in batch if not isinstance(one, UserError)]
-            texts = iter(self._decode(regions, beam, no_repeat, count) if regions else [])
-            yield from (one if isinstance(one, UserError) else next(texts)[:count] for one in batch)
+    def batches(
+        self, examples: Iterable[Example], search: Search
+    ) -> Iterator[list[list[Caption] | UserError]]:
+        """A batch at a time: each example's texts, or why it could not be read."""
+        size = GPU_BATCH_SIZE if torch.cuda.is_available() else CPU_BATCH_SIZE
+        size, remaining = max(1, size * DEFAULT_BEAM // max(search.beam, DEFAULT_BEAM)), iter(examples)
+        with memory_explained("captioning", "Lower --beam, or free some, and run again."):
+            for batch, read in self._reader.read(iter(lambda: [*islice(remaining, size)], [])):
+                regions = [one for one in read if not isinstance(one, UserError)]
+                texts = iter(self._decode(regions, search) if regions else [])
+                yield [
+                    one
+                    if isinstance(one, UserError)
+                    else self._judge(next(texts), example, search.rerank, search.count, search.doubt)
+                    for example, one in zip(batch, read, strict=True)
+                ]
 
-    def _decode(
-        self, regions: list[np.ndarray], beam: int, no_repeat: int, count: int
-    ) -> list[list[Caption]]:
-        no_text = torch.zeros(len(regions), 1, dtype=torch.long)
-        found = self._decoder.search(padded_regions(regions) | {"reference": no_text}, beam, no_repeat, count)
+    def _decode(self, regions: list[np.ndarray], search: Search) -> list[list[Caption]]:
+        net_input = padded_regions(regions) | {"reference": torch.zeros(len(regions), 1, dtype=torch.long)}
+        count = search.beam if search.rerank else search.count
+        found = self._decoder.search(net_input, search.beam, search.no_repeat_ngram_size, count)
         decode = self._decoder.vocabulary.text
         return [
             [Caption(decode(one["tokens"].tolist()), float(one["score"])) for one in image] for image in found
         ]
+
+
+def _as_example(given: Any) -> Example:
+    images = given if isinstance(given, (list, tuple)) else [given]
+    require(bool(images), "An empty list stands where an image, or a list of them, should.")
+    images = [os.fspath(one) if isinstance(one, os.PathLike) else one for one in images]
+    return Example("+".join(one for one in images if isinstance(one, str)), images=images)

@@ -13,6 +13,7 @@ from osct_plugin.inference.decoding import Decoder
 from osct_plugin.rewards.reward import Reward, RewardSettings
 from osct_plugin.rewards.spec import SUM, Term
 from osct_plugin.sources.example import Example
+from osct_plugin.tasks.checkpoints import open_alone
 from osct_plugin.tasks.dataset import CaptionDataset
 from osct_plugin.text.vocabulary import END, PAD
 
@@ -28,7 +29,7 @@ def write_split_texts(
 ) -> None:
     """In the format of `fairseq-generate`. `untuned` leaves out an adapter."""
     examples, lines = data.examples(split), []
-    for row, (score, text) in enumerate(_decoded(checkpoint, data, examples, beam, untuned)):
+    for row, (score, text) in enumerate(decoded(checkpoint, data, examples, beam, untuned)):
         # As in fairseq's own output, the reference shows later which data the texts were for.
         lines += [f"T-{row}\t{' '.join(reference.split())}\n" for reference in examples[row].references[:1]]
         lines.append(f"H-{row}\t{score:.4f}\t{text}\n")
@@ -42,7 +43,7 @@ def validation_figures(
     examples, vocabulary = data.examples("valid"), data.vocabulary
     texts = [
         torch.tensor([*vocabulary.encode(text), END])
-        for _, text in _decoded(checkpoint, data, examples, 1, untuned)
+        for _, text in decoded(checkpoint, data, examples, 1, untuned)
     ]
     figures = {}
     for name, scale, settings in ("cider", 100, RewardSettings()), (SUM, 1, RewardSettings(terms)):
@@ -55,11 +56,11 @@ def validation_figures(
     return figures
 
 
-def _decoded(
+def decoded(
     checkpoint: Path, data: DataFolder, examples: Sequence[Example], beam: int, untuned: bool
 ) -> Iterator[tuple[float, str]]:
     """Each example's best score and text, as `osct caption` decodes, from the stored features."""
-    decoder = Decoder(checkpoint)
+    decoder = Decoder(open_alone(checkpoint))
     if untuned:
         decoder.model.decoder.forget_adapter()
     with data.reading(FEATURES) as path:

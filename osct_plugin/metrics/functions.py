@@ -33,6 +33,7 @@ RESERVED_NAMES = frozenset(
         "seconds",
         "kind",
         "images",
+        "match_signature",
         "signature",
         "against",
         "intervals",

@@ -5,5 +5,7 @@ OVERLAP_METRICS = (*BLEU, "METEOR", "ROUGE-L", "CIDEr")
 METRICS = (*OVERLAP_METRICS, "bad_endings", "novelty", "repeated_trigrams")
 """Every set of scores has these keys."""
 SACREBLEU_METRICS = ("sacreBLEU", "chrF")
-ALL_METRICS = (*METRICS, *SACREBLEU_METRICS)
+WITHOUT_DOWNLOAD = (*METRICS, *SACREBLEU_METRICS)
+ALL_METRICS = (*WITHOUT_DOWNLOAD, "match")
+NEED_REFERENCES = (*OVERLAP_METRICS, *SACREBLEU_METRICS)
 QUICK_METRICS = ("BLEU-1", "BLEU-4", "ROUGE-L", "CIDEr", "bad_endings", "novelty", "repeated_trigrams")

@@ -1,14 +1,14 @@
 """The options of `osct score`."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, MISSING, dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from pathlib import Path
 
 from osct_plugin.metrics.functions import is_function
-from osct_plugin.metrics.names import ALL_METRICS, BLEU, METRICS
+from osct_plugin.metrics.names import ALL_METRICS, BLEU, METRICS, WITHOUT_DOWNLOAD
 from osct_plugin.options import AnyPath, AnyPaths, flag, positive, whole
-from osct_plugin.sources.options import COLUMN, LANGUAGE, CaptionOptions, of_captions
+from osct_plugin.sources.options import COLUMN, LANGUAGE, ReadingOptions, of_captions
 
 _of_output = partial(flag, group="output")
 
@@ -17,7 +17,7 @@ def metric_names(text: str) -> list[str]:
     known = {name.lower(): [name] for name in ALL_METRICS} | {
         "bleu": [*BLEU],
         "cider-d": ["CIDEr"],
-        "all": [*ALL_METRICS],
+        "all": [*WITHOUT_DOWNLOAD],
     }
     try:
         groups = [
@@ -31,17 +31,23 @@ def metric_names(text: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class ScoreOptions(CaptionOptions):
-    references: AnyPath = flag("a DATA folder or a caption file", "R", Path, MISSING)
-    hypotheses: AnyPaths = flag(
-        "each system's texts; the rest are compared with the first", "H", Path, MISSING, many=True
+class ScoreOptions(ReadingOptions):
+    references: AnyPath | None = flag(
+        "a DATA folder or a caption file; match and functions need none", "R", Path
+    )
+    hypotheses: AnyPaths | None = flag(
+        "each system's texts; the rest are compared with the first", "H", Path, many=True
     )
     _: KW_ONLY
     split: str | None = flag("train, valid or test (default for DATA: the one generated, or test)", "S")
+    images: AnyPath | None = flag("where the photos are, for match and functions", "DIR", Path)
     hypothesis_column: str | None = of_captions(COLUMN.format("system's texts"), "NAME")
     language: str | None = of_captions(LANGUAGE, "CODE")
     metrics: Sequence[str] = flag(
-        f"all, or among {', '.join(ALL_METRICS)}, FILE.py:FUNCTION", "M,M", metric_names, METRICS
+        f"among {', '.join(ALL_METRICS)}, FILE.py:FUNCTION; all leaves out match",
+        "M,M",
+        metric_names,
+        METRICS,
     )
     cider_corpus: AnyPath | None = flag("take CIDEr's document frequencies from these texts", "R", Path)
     perplexity_lm: AnyPath | None = flag("a KenLM model, for the texts' perplexity", "FILE", Path)

@@ -10,18 +10,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from osct_plugin import __version__
-from osct_plugin.errors import require
+from osct_plugin.data.digests import has_own_photos
+from osct_plugin.errors import require, some_of
 from osct_plugin.metrics import readability, significance
 from osct_plugin.metrics.functions import UserFunction, is_function, shown_name
 from osct_plugin.metrics.meteor import MeteorCounter, Pair, meteor, meteor_pair
-from osct_plugin.metrics.names import BLEU, METRICS, OVERLAP_METRICS, SACREBLEU_METRICS
+from osct_plugin.metrics.names import BLEU, METRICS, NEED_REFERENCES, OVERLAP_METRICS, SACREBLEU_METRICS
 from osct_plugin.metrics.overlap import ReferenceSet, Words, bleu
 from osct_plugin.metrics.statistics import Statistics
+from osct_plugin.progress import tracked
 from osct_plugin.sources.example import References
 from osct_plugin.sources.hypotheses import Texts
 from osct_plugin.text.vocabulary import WordVocabulary
 
 if TYPE_CHECKING:
+    from osct_plugin.metrics.match import Match
     from osct_plugin.text.language_model import LanguageModel
 
 logger = logging.getLogger(__name__)
@@ -63,6 +66,7 @@ class Scorer:
         )
         self._corpus = [[self._segmenter.words(text) for text in image] for image in cider_corpus or ()]
         self._sets: dict[tuple[str, ...], ReferenceSet] = {}
+        self._photos: dict[str, Any] = {}
         self._meteor = MeteorCounter()
         if "novelty" in metrics and not references.training_texts:
             self._metrics.remove("novelty")
@@ -77,7 +81,8 @@ class Scorer:
     ) -> dict[str, Scored]:
         """Score each system's texts by image id, and compare it with its baseline, or else the first."""
         results, images = {}, len(self._references.images)
-        if not any(example.references for example in self._references.images.values()):
+        has_references = any(example.references for example in self._references.images.values())
+        if not has_references and self._metrics & {*NEED_REFERENCES}:
             logger.warning("These images have no references, so they get no scores.")
             return {
                 name: Scored(
@@ -105,18 +110,18 @@ class Scorer:
     def score(self, captions: Mapping[str, str]) -> Scored:
         ids = tuple(key for key in self._references.images if key in captions)
         texts, raw = [captions[key] for key in ids], [self._references.images[key].references for key in ids]
-        if ids not in self._sets:
-            segmented = [[*map(self._segmenter.words, image)] for image in raw]
-            self._sets[ids] = ReferenceSet(segmented, self._corpus or None)
         words = [*map(self._segmenter.words, texts)]
         endings = readability.bad_endings(words)
-        whole, stripped = self._overlap(self._sets[ids], words)
+        whole, stripped = self._overlap(self._reference_set(ids), words) if all(raw) else ({}, {})
         statistics = whole | self._readability(words, texts)
+        printed = [captions.printed(key) for key in ids] if isinstance(captions, Texts) else texts
         for function in self._functions:
-            printed = [captions.printed(key) for key in ids] if isinstance(captions, Texts) else texts
             values = function(printed, [self._references.images[key] for key in ids])
             statistics[function.name] = Statistics.mean(values)
         extras: Scores = {}
+        if "match" in self._metrics:
+            statistics["match"] = Statistics.mean(self._matches(printed, ids))
+            extras["match_signature"] = self._match.signature
         for name in SACREBLEU_METRICS:
             if name in self._metrics:
                 from osct_plugin.metrics.sacre import sacrebleu_statistics
@@ -131,6 +136,31 @@ class Scorer:
         scores = dict.fromkeys(METRICS) | {name: found.score for name, found in statistics.items()}
         scores |= extras | {"images": len(ids), "signature": self._signature(raw)}
         return Scored(ids, statistics, scores)
+
+    def _reference_set(self, ids: tuple[str, ...]) -> ReferenceSet:
+        if ids not in self._sets:
+            segmented = [
+                [*map(self._segmenter.words, self._references.images[key].references)] for key in ids
+            ]
+            self._sets[ids] = ReferenceSet(segmented, self._corpus or None)
+        return self._sets[ids]
+
+    @cached_property
+    def _match(self) -> "Match":
+        from osct_plugin.metrics.match import Match
+
+        return Match()
+
+    def _matches(self, texts: Sequence[str], ids: Sequence[str]) -> list[float]:
+        """Each photo is embedded once, for all the systems."""
+        new = [self._references.images[key] for key in ids if key not in self._photos]
+        missing = [one.id for one in new if not has_own_photos(one)]
+        require(
+            not missing, f"match needs the photos of {some_of(missing)}. Name their folder with --images."
+        )
+        for one in tracked(new, "Photos", len(new)):
+            self._photos[one.id] = self._match.embed(one.images)
+        return self._match(texts, [self._photos[key] for key in ids])
 
     def _overlap(self, references: ReferenceSet, words: Sequence[Words]) -> tuple[dict[str, Statistics], ...]:
         """The statistics of the texts as they are, and of the texts without their bad endings."""

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from osct_plugin.compat.collector import collector_paused
-from osct_plugin.data.references import locate_photos, read_corpus, read_references
+from osct_plugin.data.references import locate_photos, read_corpus, read_references, without_references
 from osct_plugin.errors import require
 from osct_plugin.files import check_outputs, write_csv, write_text
 from osct_plugin.metrics.functions import is_function
+from osct_plugin.metrics.names import NEED_REFERENCES
 from osct_plugin.metrics.options import ScoreOptions
 from osct_plugin.metrics.scores import Scored, Scorer
 from osct_plugin.options import paths_of
@@ -41,23 +42,36 @@ def score_files(options: ScoreOptions) -> Scoring:
 
 def _score(options: ScoreOptions, scratch: Path) -> Scoring:
     paths = paths_of(options.hypotheses)
+    require(bool(paths), "Name each system's texts with --hypotheses.")
+    needs_references = not {*options.metrics}.isdisjoint(NEED_REFERENCES)
+    require(
+        bool(options.references) or not needs_references,
+        "These --metrics need --references. Without any, give --metrics match, or your own FILE.py:FUNCTION.",
+    )
     require(
         len(paths) == 1 or not options.coco_results,
         "--coco-results is for one system. Give one --hypotheses.",
     )
     language_model = LanguageModel(Path(options.perplexity_lm)) if options.perplexity_lm else None
-    columns, source = options.columns, Path(options.references)
+    columns, source = options.columns, Path(options.references or paths[0])
     files = [HypothesisFile(path, options.hypothesis_column, columns, source) for path in paths]
-    references = read_references(source, options.split, files, columns, options.language)
-    if any(map(is_function, options.metrics)):
-        locate_photos(references, source, None, scratch)
+    if options.references:
+        references = read_references(
+            source, options.split, files, columns, options.language, needs_references
+        )
+    else:
+        references = without_references(files[0], options.language)
+    if "match" in options.metrics or any(map(is_function, options.metrics)):
+        locate_photos(references, source, Path(options.images) if options.images else None, scratch)
     corpus = read_corpus(Path(options.cider_corpus)) if options.cider_corpus else None
     names = short_names(paths)
     systems = {name: file.texts(references) for name, file in zip(names, files, strict=True)}
     scorer = Scorer(references, options.metrics, language_model, corpus)
     check_outputs(*(Path(out) for out in (options.out, options.per_image, options.coco_results) if out))
     require(
-        any(example.references for example in references.images.values()) or bool(options.coco_results),
+        any(example.references for example in references.images.values())
+        or bool(options.coco_results)
+        or not needs_references,
         f"These images have no references in {options.references}, so they cannot be scored. "
         "Choose another --split, or write a server's file with --coco-results.",
     )

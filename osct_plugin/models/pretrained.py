@@ -182,7 +182,7 @@ class PretrainedDecoder(CaptionDecoder):
 
     def start(self, context: Tensors, samples: int) -> Tensors:
         images, heads, _, width = context["keys0"].shape
-        shape = (images, samples, 2 * heads, self.max_positions(), width)
+        shape = (images, samples, 2 * heads, 0, width)
         return {
             f"cache{depth}": context["keys0"].new_empty(shape)
             for depth in range(len(self.language_model.layers))

@@ -71,9 +71,8 @@ class TextPass:
 
         own = as_grid(torch.cat([keys, values], dim=1))
         if self.state is not None:
-            cache = self.state[f"cache{depth}"][:, :, :, : self.position + 1]
-            cache[:, :, :, -1:] = own
-            own = cache
+            # It grows, since beam search copies all of it at each step, and most texts are short.
+            own = self.state[f"cache{depth}"] = torch.cat([self.state[f"cache{depth}"], own], dim=3)
         own_keys, own_values = own.chunk(2, dim=2)
         # Heads that share a key head go on the query axis, as do the samples that share a prefix.
         grouped = (as_grid(queries) * scaling).reshape(images, samples, key_heads, -1, width)

@@ -9,19 +9,15 @@ from werkzeug.wrappers import Response as AnyResponse
 from osct_plugin.errors import UserError
 from osct_plugin.pages import TEMPLATES
 from osct_plugin.rating.study import CHOICES, Study, StudyReplacedError
+from osct_plugin.serving import guarded_app
 
 logger = logging.getLogger(__name__)
 
 LONGEST_NAME, LARGEST_REQUEST = 60, 4096
-LOOPBACK = ("127.0.0.1", "localhost")
 
 
 def create_app(study: Study, host: str) -> Flask:
-    app = Flask(__name__, static_folder=None)
-    # On loopback, refusing other names keeps out a web site whose own name has been pointed at this machine.
-    app.config.update(
-        MAX_CONTENT_LENGTH=LARGEST_REQUEST, TRUSTED_HOSTS=LOOPBACK if host in LOOPBACK else None
-    )
+    app = guarded_app(host, LARGEST_REQUEST, "keys.js")
 
     def known(item: int | None) -> int:
         return item if item is not None and 0 <= item < len(study) else abort(404, "There is no such photo.")
@@ -47,8 +43,6 @@ def create_app(study: Study, host: str) -> Flask:
 
     @app.post("/vote")
     def vote() -> AnyResponse:
-        if request.origin and request.origin.partition("://")[2] != request.host:
-            abort(403, "Votes come from the rating page alone.")
         if request.form["study"] != study.token:
             abort(409, "This page is from another study, so the vote was not saved. Go back and reload it.")
         rater, choice = _rater(request.form["rater"]), request.form["choice"]
@@ -60,10 +54,6 @@ def create_app(study: Study, host: str) -> Flask:
     @app.get("/image/<int:item>")
     def image(item: int) -> Response:
         return Response(study.photo(known(item)), mimetype="image/jpeg")
-
-    @app.get("/keys.js")
-    def keys() -> Response:
-        return Response(TEMPLATES.get_template("keys.js").render(), mimetype="text/javascript")
 
     @app.errorhandler(StudyReplacedError)
     def replaced(error: StudyReplacedError) -> Response:
@@ -77,14 +67,6 @@ def create_app(study: Study, host: str) -> Flask:
         return Response(
             "This was not saved. Tell whoever runs the study, then try again.", 503, mimetype="text/plain"
         )
-
-    @app.after_request
-    def guard(response: Response) -> Response:
-        # Another study may be served at this address later, with other photos under the same numbers.
-        response.headers.update(
-            {"Cache-Control": "no-store", "X-Frame-Options": "DENY", "X-Content-Type-Options": "nosniff"}
-        )
-        return response
 
     return app
 

@@ -22,25 +22,30 @@ class Term:
 CIDER_ALONE = (Term("cider"),)
 
 
-def parse_reward(spec: str | None, import_functions: bool = True) -> tuple[Term, ...]:
+def parse_rerank(spec: str | None) -> tuple[Term, ...]:
+    """A photo that is being captioned has no references, so these terms need none."""
+    return parse_reward(spec, known=("match",), flag="--rerank") if spec else ()
+
+
+def parse_reward(
+    spec: str | None, import_functions: bool = True, known: tuple[str, ...] = BUILT_IN, flag: str = "--reward"
+) -> tuple[Term, ...]:
     """Without `import_functions` they are left out, as they must be if the spec came from a checkpoint."""
     if spec is None:
         return CIDER_ALONE
     terms = []
     for name, weight in map(_name_and_weight, spec.split(",")):
-        if name in BUILT_IN:
+        if name in known:
             terms.append(Term(name, weight))
         elif not is_function(name):
-            raise UserError(
-                f"--reward has {name!r}, which is none of {', '.join(BUILT_IN)} or FILE.py:FUNCTION."
-            )
+            raise UserError(f"{flag} has {name!r}, which is none of {', '.join(known)} or FILE.py:FUNCTION.")
         elif import_functions:
             function = UserFunction(name)
             terms.append(Term(function.name, weight, function))
     names = [term.name for term in terms]
-    require(len({*names}) == len(names), f"--reward has two terms of one name: {', '.join(names)}. Keep one.")
+    require(len({*names}) == len(names), f"{flag} has two terms of one name: {', '.join(names)}. Keep one.")
     require(
-        not import_functions or any(term.weight for term in terms), "--reward needs a weight that is not 0."
+        not import_functions or any(term.weight for term in terms), f"{flag} needs a weight that is not 0."
     )
     return tuple(terms) or CIDER_ALONE
 
@@ -53,7 +58,7 @@ def weights_of(spec: str | None) -> dict[str, float]:
 def _name_and_weight(term: str) -> tuple[str, float]:
     name, weight = _split_weight(term.strip())
     built_in = name.lower().replace("-", "").replace("rougel", "rouge_l")
-    return built_in if built_in in BUILT_IN else name, weight
+    return built_in if built_in in (*BUILT_IN, "match") else name, weight
 
 
 def _split_weight(term: str) -> tuple[str, float]:
@@ -63,4 +68,4 @@ def _split_weight(term: str) -> tuple[str, float]:
     with suppress(ValueError):
         if math.isfinite(float(weight)):
             return name.strip(), float(weight)
-    raise UserError(f"--reward has the weight {weight!r} for {name}. Give a number, as in {name}=0.5.")
+    raise UserError(f"The reward has the weight {weight!r} for {name}. Give a number, as in {name}=0.5.")

@@ -1,5 +1,6 @@
 """A checkpoint that new data is prepared for, or that `osct train --from` continues."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from osct_plugin.compat import import_fairseq_quietly
 from osct_plugin.data.folder import DataFolder, is_data_folder
 from osct_plugin.data.options import DataOptions
-from osct_plugin.errors import require
+from osct_plugin.errors import UserError, require
 from osct_plugin.options import AnyPath, flag_of
 from osct_plugin.run.record import RECORD
 from osct_plugin.run.stages import Flags
@@ -27,6 +28,8 @@ class EarlierModel:
     reward: str | None
     trained_on: frozenset[str]
     """The marks of its training examples, if they are known."""
+    data: DataFolder | None
+    """That of its RUN, if it is still in one."""
 
     @classmethod
     def open(cls, given: AnyPath, wanted: str) -> "EarlierModel":
@@ -38,9 +41,11 @@ class EarlierModel:
 
         checkpoint = open_alone(path)
         state = checkpoint["task_state"]
-        config, trained_on = checkpoint["cfg"], frozenset(state.get("trained_on") or _trained_on_beside(path))
+        config, data = checkpoint["cfg"], _data_beside(path, state)
+        # Before format 3, only that folder says what it has trained on.
+        trained_on = frozenset(state.get("trained_on") or (data.trained_on() if data else ()))
         reward = config["task"].get("reward")
-        return cls(path, vocabulary_of(state), state["extractor"], config["model"], reward, trained_on)
+        return cls(path, vocabulary_of(state), state["extractor"], config["model"], reward, trained_on, data)
 
     @classmethod
     def of_vocabulary(cls, options: DataOptions) -> "EarlierModel | None":
@@ -79,9 +84,13 @@ class EarlierModel:
         return replace(ExtractorOptions.recorded_in(self.extractor), recorded=None)
 
 
-def _trained_on_beside(checkpoint: Path) -> list[str]:
-    """Before format 3, only the DATA folder of a checkpoint's RUN says what it has trained on."""
+def _data_beside(checkpoint: Path, state: dict[str, Any]) -> DataFolder | None:
+    from osct_plugin.tasks.checkpoints import check_same_features
+
     for run in checkpoint.resolve().parents[:2]:
         if (run / RECORD).exists() and is_data_folder(run / "data"):
-            return DataFolder(run / "data").trained_on()
-    return []
+            with suppress(UserError):
+                data = DataFolder(run / "data")
+                check_same_features(state, vars(data.manifest), "")
+                return data
+    return None

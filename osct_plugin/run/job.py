@@ -12,7 +12,7 @@ from osct_plugin.data.folder import DataFolder
 from osct_plugin.errors import UserError, require
 from osct_plugin.files import digest_of
 from osct_plugin.metrics.functions import UserFunction, is_function
-from osct_plugin.options import given_flags
+from osct_plugin.options import given_flags, paths_of
 from osct_plugin.progress import say
 from osct_plugin.rewards.spec import parse_reward
 from osct_plugin.run import folder
@@ -48,7 +48,7 @@ class Job:
     """One call, on a new RUN or a begun one. Making it reads the inputs and writes nothing."""
 
     def __init__(self, options: TrainOptions) -> None:
-        self.options, self.machine, source = options, Machine.here(), Path(options.source)
+        self.options, self.machine = options, Machine.here()
         self.run = options.run
         folder.check_usable(self.run)
         require(
@@ -66,8 +66,7 @@ class Job:
         elif options.variants or options.seeds or options.profile:
             raise UserError("--variants, --seeds and --profile are for --recipe FILE.yaml.")
         self.earlier = EarlierModel.open(options.from_, "--from is a checkpoint") if options.from_ else None
-        trained_on = self.earlier.trained_on if self.earlier else frozenset()
-        self._data = TrainingData(source, options, self.run / "data", trained_on)
+        self._data = TrainingData(paths_of(options.source), options, self.run / "data", self.earlier)
 
     def command(self, stage: Stage, minutes: float | None = None) -> list[str]:
         return stage_command(
@@ -93,7 +92,7 @@ class Job:
         """The RUN's record, with the plan for this call. A RUN that was begun on other inputs is refused."""
         record = read_record(self.run)
         if not record:
-            folder.check_free(self.run, [Path(self.options.source), Path(self.options.recipe)])
+            folder.check_free(self.run, [*paths_of(self.options.source), Path(self.options.recipe)])
         settings = {
             name: name in BY_CONTENT or value
             for name, value in given_flags(self.options, TrainOptions).items()
@@ -163,7 +162,7 @@ class Job:
         features = ""
         if data.source and not data.features:
             extractor = self._extractor(machine).name
-            photos = sum(len(example.image_names) for example in data.examples)
+            photos = sum(len(example.image_names) for example in data.source.new_examples)
             features = kind.cost_of_features(photos, machine) or f" Features: {extractor}."
         size, vocabulary = data.size(self._vocabulary), self._vocabulary
         task = Task(size, machine, options.effort, options.prompt, options.recipe == "paper")

@@ -8,7 +8,7 @@ from pathlib import Path
 from osct_plugin.data.options import DataOptions
 from osct_plugin.metrics.names import METRICS
 from osct_plugin.metrics.options import metric_names
-from osct_plugin.options import AnyPath, above_zero, flag, positive, whole
+from osct_plugin.options import AnyPath, AnyPaths, above_zero, flag, paths_of, positive, whole
 
 BUILT_IN_RECIPES = ("default", "paper")
 _of_recipe = partial(flag, group="with --recipe FILE.yaml")
@@ -24,7 +24,9 @@ def _seeds(text: str) -> list[int]:
 
 @dataclass(frozen=True)
 class TrainOptions(DataOptions):
-    source: AnyPath = flag("a caption file, dataset or DATA folder", "SOURCE", Path, MISSING, positional=True)
+    source: AnyPaths = flag(
+        "caption files or datasets, or a DATA folder", "SOURCE", Path, MISSING, positional=True, many=True
+    )
     out: AnyPath | None = flag("the folder to write (default: runs/ and SOURCE's name)", "RUN", Path)
     _: KW_ONLY
     model: AnyPath | None = flag("such as convcap or convcap_small, or a pretrained captioner", "NAME")
@@ -47,6 +49,6 @@ class TrainOptions(DataOptions):
 
     @property
     def run(self) -> Path:
-        source, recipe = Path(self.source), Path(self.recipe).stem
+        source, recipe = paths_of(self.source)[0], Path(self.recipe).stem
         name = source.resolve().name if source.is_dir() else source.stem
         return Path(self.out or Path("runs", name if recipe == "default" else f"{name}-{recipe}"))

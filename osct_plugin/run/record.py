@@ -35,6 +35,8 @@ class Entry:
     """Of that checkpoint's files of texts, by split."""
     validation: dict[str, float] = field(default_factory=dict)
     """The figures of a stage that is only scored. Others have theirs in their histories."""
+    doubt: dict[str, Any] = field(default_factory=dict)
+    """The fit of that checkpoint's doubt, if it has become model.pt."""
 
 
 @dataclass

@@ -1,11 +1,13 @@
 """The one runner. It makes each stage of a plan, unless the record shows it made from the same inputs."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.files import digest_of, digest_of_json
+from osct_plugin.inference.doubt import fit_doubt
 from osct_plugin.inference.export import export
 from osct_plugin.inference.splits import footer, validation_figures, write_split_texts
 from osct_plugin.inference.tuning import write_start
@@ -61,7 +63,9 @@ class Runner:
         scores = results.scores[best.name]
         test = {"CIDEr": scores["CIDEr"], "interval": scores.get("intervals", {}).get("CIDEr")}
         test |= {"images": scores["images"], "split": split, "beam": record.plan.beam}
-        export(self._checkpoint(best), self._run / MODEL, test, self._is_untuned(best))
+        entry, checkpoint, untuned = record.entries[best.name], self._checkpoint(best), self._is_untuned(best)
+        entry.doubt = entry.doubt or asdict(fit_doubt(checkpoint, data, record.plan.beam, untuned))
+        export(checkpoint, self._run / MODEL, test, untuned, entry.doubt)
         return results
 
     def _train(self, stage: Stage, data: DataFolder) -> None:

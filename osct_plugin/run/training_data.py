@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
@@ -20,6 +21,7 @@ from osct_plugin.data.writing import summarise
 from osct_plugin.errors import UserError, require
 from osct_plugin.metrics.readability import repeated_trigrams
 from osct_plugin.options import flag_of, given_flags
+from osct_plugin.run.earlier_model import EarlierModel
 from osct_plugin.run.stages import DataSize
 from osct_plugin.sources.example import Example
 from osct_plugin.text.vocabulary import Vocabulary
@@ -29,12 +31,22 @@ class TrainingData:
     """Captions with their photos, a DATA folder, or both once RUN/data has been made from the first."""
 
     def __init__(
-        self, path: Path, options: DataOptions, destination: Path, trained_on: frozenset[str]
+        self, paths: Sequence[Path], options: DataOptions, destination: Path, earlier: EarlierModel | None
     ) -> None:
-        """`trained_on` marks the examples that the model of --from has learned from."""
-        require(path.exists(), f"There is no {path}. Name a caption file, a dataset or a DATA folder.")
+        """`earlier` is the model of --from."""
+        for path in paths:
+            require(path.exists(), f"There is no {path}. Name a caption file, a dataset or a DATA folder.")
+            require(
+                len(paths) == 1 or not is_data_folder(path),
+                f"{path} is a DATA folder, which must come alone. Name its captions, with --features {path}.",
+            )
+        path, trained_on = paths[0], earlier.trained_on if earlier else frozenset[str]()
         self._path, self._options, self._destination = path, options, destination
-        self.source = None if is_data_folder(path) else Source(path, options, trained_on)
+        self.source = (
+            None
+            if is_data_folder(path)
+            else Source(paths, options, trained_on, earlier.data if earlier else None)
+        )
         self.folder = destination if self.source else path
         """The DATA folder that the stages read."""
         self.ready = DataFolder(self.folder) if is_data_folder(self.folder) else None
@@ -70,7 +82,7 @@ class TrainingData:
         """The identity of their extractor, if they exist already. A captioner's need its vocabulary too."""
         if self.ready:
             return self.ready.manifest.extractor | {"captioner": self.ready.vocabulary.is_pretrained}
-        return self.source.imported.identity if self.source and self.source.imported else None
+        return self.source.identity if self.source else None
 
     def size(self, vocabulary: Vocabulary) -> DataSize:
         max_length = self.ready.manifest.max_length if self.ready else self._options.max_length
@@ -168,9 +180,7 @@ def _has_other_photos(pairs: list[tuple[Example, Example]], ready: DataFolder) -
     identity = {"extractor": ready.manifest.extractor, "feature_width": ready.manifest.feature_width}
     with ready.reading(FEATURES) as path:
         stored = FeatureFile(path)
-    for one, found in zip(
-        latest, FeatureReader(ready.path, identity, None).read([one.images for one in latest]), strict=True
-    ):
+    for (one,), (found,) in FeatureReader(ready.path, identity, None).read([one] for one in latest):
         kept = stored[one.id].astype(float)
         if (
             isinstance(found, UserError)

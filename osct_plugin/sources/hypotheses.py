@@ -5,13 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from os.path import commonprefix
 from pathlib import Path
 
-from osct_plugin.errors import UserError, some_of
+from osct_plugin.errors import UserError, require, some_of
 from osct_plugin.notices import Notices, warn_counted
 from osct_plugin.sources.captions.discovery import is_text, read_rows
-from osct_plugin.sources.captions.record import Columns, Row, as_plain_text, checked, clean
+from osct_plugin.sources.captions.record import Columns, Row, as_plain_text, checked, clean, gather
 from osct_plugin.sources.example import Example, References
 from osct_plugin.sources.image_names import coco_number, stem
 from osct_plugin.sources.pairing import pair_names
@@ -71,6 +72,13 @@ class HypothesisFile:
         vocabulary = references.vocabulary if self.by_row else None
         return Texts(captions, vocabulary)
 
+    def examples(self) -> list[Example]:
+        """Those that it names, with its texts as their references."""
+        require(not self.by_row, f"{self.path} numbers the rows of a DATA folder. Give that as --references.")
+        examples = gather(self._rows)
+        require(bool(examples), f"{self.path} holds no captions. Check the path.")
+        return examples
+
     def _generated(self, references: References) -> dict[str, str]:
         ids, targets = list(references.images), _TARGET.findall(self._text)
         rows = [row for row, _ in targets]
@@ -102,7 +110,7 @@ class HypothesisFile:
         return len({*re.findall(rf"^T-{row}\t(.*)\nH-{row}\t[^\t\n]*(.*)", self._text, re.MULTILINE)}) == 1
 
     def _listed(self, references: References) -> dict[str, str]:
-        rows = as_plain_text(self._rows(), Notices())
+        rows = as_plain_text(self._rows, Notices())
         examples = [*references.images.values(), *references.uncaptioned]
         # `osct caption` knows an array of features by its file.
         namings = [[re.sub(r"\.np[yz]$", ".jpg", clean(row.id)) for row in rows]]
@@ -131,7 +139,15 @@ class HypothesisFile:
         )
         return {key: found.pop() for key, found in texts.items() if key in references.images}
 
+    @cached_property
     def _rows(self) -> list[Row]:
+        """Without those that `osct caption` could not read."""
+        rows = self._all_rows()
+        failed = [row.id for row in rows if row.fields.get("error") and not any(row.captions)]
+        warn_counted(f"{self.path} has an error and no text for COUNT image(s), which are not scored", failed)
+        return [row for row in rows if any(row.captions) or not row.fields.get("error")]
+
+    def _all_rows(self) -> list[Row]:
         if self._columns.image:
             with suppress(UserError):
                 return list(read_rows(self.path, self._columns, self._text))

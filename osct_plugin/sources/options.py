@@ -12,7 +12,7 @@ COLUMN = "the column or JSON field with the {}, if its name is unusual"
 
 
 @dataclass(frozen=True, kw_only=True)
-class CaptionOptions(Options):
+class ReadingOptions(Options):
     image_column: str | None = of_captions(COLUMN.format("ids or file names"), "NAME")
     text_column: str | None = of_captions(COLUMN.format("captions"), "NAME")
     split_column: str | None = of_captions(COLUMN.format("splits"), "NAME")

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,10 +24,18 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def read_texts(paths: Sequence[Path], encoding: str | None = None) -> list[str]:
+    return _texts_in(((path, _read_bytes(path)) for path in paths), encoding)
+
+
+def text_in(raw: bytes, path: Path) -> str:
+    (text,) = _texts_in([(path, raw)], None)
+    return text
+
+
+def _texts_in(files: Iterable[tuple[Path, bytes]], encoding: str | None) -> list[str]:
     """Each file's text, with every line end as a line feed. A guess at an older encoding is reported."""
     texts, guesses = [], []
-    for path in paths:
-        raw = _read_bytes(path)
+    for path, raw in files:
         name = encoding or chardet.detect(raw, max_bytes=len(raw) + 1)["encoding"]
         texts.append(_decode(raw, name, path))
         if not (encoding or str(name).lower().startswith("utf") or texts[-1].isascii()):

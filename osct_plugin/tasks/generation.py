@@ -67,7 +67,8 @@ class DecodingTask(FairseqTask):
 
     def restore_model(self, checkpoint: dict[str, Any]) -> Any:
         model = self.build_model(OmegaConf.create(checkpoint["cfg"]["model"]), from_checkpoint=True)
-        model.load_state_dict(checkpoint["model"])
+        if checkpoint["model"] is not None:
+            model.load_state_dict(checkpoint["model"])
         return model
 
     def build_generator(self, models: list[Any], args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,5 @@
-// A vote counts only if the rater has seen the photo that it is for, so the buttons arrive disabled.
-// They are never disabled again: a second vote from this page only replaces the first.
-const PAUSE = 600; // Milliseconds after the photo appears. A double click or a double key press is quicker.
+{% include "seen.js" %}
+
 const form = document.querySelector("form.choices");
 
 addEventListener("keydown", (event) => {
@@ -10,25 +9,12 @@ addEventListener("keydown", (event) => {
   [...document.querySelectorAll("[data-key]")].find((control) => keys.includes(control.dataset.key))?.click();
 });
 
-function wake() {
-  form.querySelectorAll("button").forEach((button) => (button.disabled = false));
-}
-
 if (form) {
-  const photo = document.querySelector("img");
-  photo
-    .decode()
-    .then(
-      () => setTimeout(wake, PAUSE),
-      () => (document.querySelector("#failed").hidden = false),
-    )
-    .finally(() => (document.querySelector("#loading").hidden = true));
+  // They are never disabled again: a second vote from this page only replaces the first.
+  wakeOnceSeen(form);
 
   // The address names this photo, so that the browser's Back returns to it, with its vote.
   const address = new URL(location);
   address.searchParams.set("item", form.elements.namedItem("item").value);
   history.replaceState(null, "", address);
 }
-
-// A page that the browser kept in memory would show the votes as they were then.
-addEventListener("pageshow", (event) => event.persisted && location.reload());

@@ -12,7 +12,7 @@ from PIL import Image
 
 from osct_plugin.errors import UserError, require, some_of
 from osct_plugin.sources.regions import check_revision
-from osct_plugin.vision.origins import OF_FOLDER, Identity, commit_to_load
+from osct_plugin.vision.origins import OF_FOLDER, Identity, commit_to_load, place_of
 from osct_plugin.vision.vision_models import hub_commit, transformers_quiet
 
 FAMILIES = ("idefics3", "smolvlm", "llava")
@@ -89,6 +89,10 @@ def load_processor(name: str, commit: str | None = None, crops: bool = False) ->
     return processor
 
 
+def new_identity(name: str, commit: str | None = None) -> Identity:
+    return {**place_of(name), "captioner": True, "revision": commit or revision(name), "whole_photo": True}
+
+
 def recorded_processor(identity: Identity) -> Any:
     """A model whose features were made from cropped photos keeps the pixels that it knows."""
     commit = commit_to_load(identity["name"], identity.get("revision"))
@@ -96,7 +100,7 @@ def recorded_processor(identity: Identity) -> Any:
 
 
 @transformers_quiet()
-def load_model(name: str, dtype: torch.dtype = torch.float32, commit: str | None = None) -> Any:
+def load_model(name: str, dtype: torch.dtype | str = torch.float32, commit: str | None = None) -> Any:
     import transformers
 
     config = load_config(name, commit)
@@ -110,7 +114,7 @@ def load_model(name: str, dtype: torch.dtype = torch.float32, commit: str | None
     return model.eval().requires_grad_(False)
 
 
-def recorded_model(identity: Identity, dtype: torch.dtype = torch.float32) -> Any:
+def recorded_model(identity: Identity, dtype: torch.dtype | str = torch.float32) -> Any:
     """The very model that made some features."""
     name = identity["name"]
     commit = commit_to_load(name, identity.get("revision"))

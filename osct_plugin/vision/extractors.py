@@ -19,7 +19,7 @@ from osct_plugin import limits
 from osct_plugin.devices import has_fast_bfloat16
 from osct_plugin.errors import UserError, require
 from osct_plugin.sources.regions import FeatureSource, Regions, check_revision, check_shape, joined_regions
-from osct_plugin.vision import captioners
+from osct_plugin.vision import captioners, eight_bits
 from osct_plugin.vision.origins import commit_to_load, located, moved, place_of
 from osct_plugin.vision.photos import load_photo, pixels_of
 from osct_plugin.vision.vision_models import load_vision_model, revision_of
@@ -27,6 +27,8 @@ from osct_plugin.vision.vision_models import load_vision_model, revision_of
 DEFAULT_MODEL = "facebook/dinov2-small"
 BATCH_SIZE = 16
 NATIVE = "native"
+NARROWEST_TO_HURRY = 256
+"""A narrower vision tower gains no time from a lower precision."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class ExtractorOptions:
     pooling: str | None = None
     regions: int | None = None
     precision: str | None = None
+    """float32; auto, which is bfloat16 where fast; or for a captioner quickest, which may be 8 bits."""
     revision: str | None = None
     """As an identity records it. The default is the latest."""
     recorded: dict[str, Any] | None = None
@@ -59,10 +62,14 @@ class Extractor:
         """Map (images, 3, height, width), from 0 to 1, to (images, regions, width) and any boxes, 0 to 1."""
         raise NotImplementedError
 
+    @property
+    def side(self) -> int | None:
+        """Of the square that a photo is squeezed to, if it is."""
+        return None if self.identity["image_size"] == NATIVE else self.identity["image_size"]
+
     def view(self, photo: Image.Image) -> tuple[np.ndarray, tuple[int, int]]:
         """The pixels that the extractor is shown, and the photo's own size."""
-        side = self.identity["image_size"]
-        return pixels_of(photo, None if side == NATIVE else side), photo.info.get("size", photo.size)
+        return pixels_of(photo, self.side), photo.info.get("size", photo.size)
 
     @torch.inference_mode()
     def regions(self, views: Sequence[tuple[np.ndarray, tuple[int, int]]]) -> Iterator[Regions]:
@@ -272,22 +279,17 @@ class CaptionerVision(Extractor):
     def __init__(self, options: ExtractorOptions, commit: str | None) -> None:
         _refuse(options, "its own regions", "grid", "pooling", "regions")
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        width = captioners.load_config(options.name, commit).vision_config.hidden_size
+        hurries = options.precision == "quickest" and width >= NARROWEST_TO_HURRY
         if self._device.type == "cuda":
             halved = options.precision != "float32"
         else:
-            # A CPU captions in full precision, so that its texts are those of the exported model.
-            halved = options.precision == "auto" and not options.recorded
+            halved = hurries or options.precision == "auto"
         dtype = torch.bfloat16 if halved and has_fast_bfloat16(self._device) else torch.float32
         if options.recorded:
             self.identity = moved(options.recorded, options.name)
         else:
-            revision = commit or captioners.revision(options.name)
-            self.identity = {
-                **place_of(options.name),
-                "captioner": True,
-                "revision": revision,
-                "whole_photo": True,
-            }
+            self.identity = captioners.new_identity(options.name, commit)
         processor = captioners.recorded_processor(self.identity)
         model = captioners.recorded_model(self.identity, dtype)
         if not options.recorded:
@@ -297,6 +299,12 @@ class CaptionerVision(Extractor):
         for path in [path for path, module in model.named_modules() if module in unused]:
             model.set_submodule(path, torch.nn.Identity())
         self._processor, self._model = processor.image_processor, model.to(self._device)
+        if hurries and (self._device.type, dtype) == ("cpu", torch.float32) and eight_bits.are_fast():
+            eight_bits.convert(model.get_encoder(modality="image"))
+
+    @property
+    def side(self) -> int:
+        return self._model.config.vision_config.image_size
 
     def view(self, photo: Image.Image) -> tuple[np.ndarray, tuple[int, int]]:
         return self._processor(images=[photo], return_tensors="np")["pixel_values"][0], photo.size

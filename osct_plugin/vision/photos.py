@@ -30,9 +30,15 @@ def glance_at(path: Path) -> Image.Image:
         return upright_rgb(stored, in_place=True).resize((64, 64), Image.Resampling.BOX)
 
 
-def load_photo(path: Path) -> Image.Image:
-    """The photo in RGB, and upright. A huge one comes smaller, with its own size as `info["size"]`."""
+def load_photo(path: Path, shown_at: int | None = None) -> Image.Image:
+    """The photo in RGB, and upright. A huge one comes smaller, with its own size as `info["size"]`.
+
+    Args:
+        shown_at: the side that it will be shrunk to. A JPEG is then decoded to no less than twice that.
+    """
     with _opened(path) as stored:
+        if shown_at:
+            stored.draft(None, (2 * shown_at, 2 * shown_at))
         if stored.width * stored.height <= HUGE:
             return upright_rgb(stored)
         width, height = stored.size

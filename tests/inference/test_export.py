@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -11,12 +12,14 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file
 
 from helpers import assert_one_message, build, osct, train
 from osct_plugin import CaptionModel, UserError
 from osct_plugin.inference.decoding import Decoder
 from osct_plugin.inference.export import export
 from osct_plugin.tasks.checkpoints import open_alone
+from osct_plugin.text.ptb import scored_words
 from osct_plugin.vision import captioners
 from osct_plugin.vision.extractors import ExtractorOptions, build_extractor
 from osct_plugin.vision.photos import load_photo
@@ -58,7 +61,7 @@ def test_the_merged_folder_ends_as_the_template_does_and_bans_repeats(made):
         "<end_of_utterance>",
     )
     assert (settings.eos_token_id, settings.no_repeat_ngram_size) == (SPECIAL.index(end), 3)
-    head = Decoder(made.model).model.decoder.output.weight
+    head = Decoder(open_alone(made.model)).model.decoder.output.weight
     assert torch.equal(head[2], head[4 + SPECIAL.index(end)])
 
 
@@ -170,3 +173,44 @@ def test_the_recorded_commit_is_the_one_that_loads(tmp_path, monkeypatch, kind):
     ):
         again, same = features(options)
         assert same == identity and np.array_equal(again, first)
+
+
+@pytest.mark.parametrize("family", ["llava", "idefics3"])
+def test_peft_alone_and_the_merged_folder_write_the_greedy_texts(made, tmp_path, monkeypatch, family):
+    model = made.model
+    if family != "llava":
+        base, data = save_captioner(tmp_path / "base", family), tmp_path / "data"
+        osct("prepare", made.folder / "scenes", "--extractor", base, "--out", data, "--max-length", 8)
+        train(data, tmp_path, "--lr", "2e-2", "--max-update", 2, "--prompt", "A {red} one", arch="pretrained")
+        model = tmp_path / "checkpoint_last.pt"
+    export(model, tmp_path / "untuned.pt", untuned=True)
+    (expected,), (untuned,) = (
+        CaptionModel(one).caption([made.photo], beam=1) for one in (model, tmp_path / "untuned.pt")
+    )
+    assert expected != untuned
+    for kind in "adapter", "transformers":
+        osct("export", model, "--format", kind, "--out", tmp_path / kind)
+        monkeypatch.chdir(tmp_path / kind)
+        code, printed = re.search(r"```python\n(.*)```", Path("README.md").read_text(), re.DOTALL)[1], []
+        exec(code.replace("photo.jpg", str(made.photo)), {"print": printed.append})
+        assert "osct" not in code and scored_words(printed[0]) == scored_words(expected)
+        assert len({file.stat().st_mode for file in Path().iterdir()}) == 1
+    assert (
+        CaptionModel(tmp_path / "transformers", repetition="ban" if family == "llava" else None)
+        .caption([made.photo], beam=1)[0]
+        .startswith(expected[:-2])
+    )
+    with pytest.raises(UserError, match="no earlier export of this --format"):
+        osct("export", model, "--format", "adapter", "--out", tmp_path / "transformers")
+
+
+def test_the_merged_folder_keeps_its_bases_precision(made, tmp_path):
+    base = shutil.copytree(made.folder / "base", tmp_path / "base")
+    captioners.load_model(str(made.folder / "base"), torch.bfloat16).save_pretrained(base)
+    checkpoint = open_alone(made.model)
+    checkpoint["task_state"]["extractor"] = captioners.new_identity(str(base))
+    torch.save(checkpoint, tmp_path / "model.pt")
+    osct("export", tmp_path / "model.pt", "--format", "transformers", "--out", tmp_path / "merged")
+    merged, before = (load_file(folder / "model.safetensors") for folder in (tmp_path / "merged", base))
+    assert {part.dtype for part in merged.values()} == {torch.bfloat16}
+    assert sum(not torch.equal(merged[name], before[name]) for name in before) == 6

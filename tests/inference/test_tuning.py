@@ -18,6 +18,7 @@ from osct_plugin.inference.tuning import write_start
 from osct_plugin.run.earlier_model import EarlierModel
 from osct_plugin.run.scratch import Scratch
 from osct_plugin.run.stages import Machine
+from osct_plugin.tasks.checkpoints import open_alone
 from osct_plugin.text.vocabulary import END
 from programs import command
 
@@ -66,12 +67,12 @@ def test_known_words_keep_their_weights(old, kind, german, demo_run, tmp_path):
         DataOptions(images=demo_run / "scenes", vocabulary=kind, min_count=1),
         Scratch(earlier=earlier),
     )
-    source = Source(german, options)
+    source = Source([german], options)
     source.write(
         tmp_path / "data", model.vocabulary(source, options), model.extractor(options, 1, Machine(1))
     )
     write_start(earlier.path, DataFolder(tmp_path / "data"), tmp_path / "start.pt")
-    before, after = Decoder(earlier.path), Decoder(tmp_path / "start.pt")
+    before, after = Decoder(open_alone(earlier.path)), Decoder(open_alone(tmp_path / "start.pt"))
     rows = [one.model.decoder.output.weight[one.vocabulary.encode("a circle")[1]] for one in (before, after)]
     assert torch.equal(*rows) and after.max_length > before.max_length
 

@@ -6,12 +6,8 @@ import io
 import itertools
 import re
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
-from types import SimpleNamespace
+from contextlib import closing, suppress
 from urllib.parse import urlencode
 
 import pytest
@@ -22,6 +18,7 @@ from osct_plugin.errors import UserError
 from osct_plugin.files import write_csv
 from osct_plugin.rating.server import create_app
 from osct_plugin.rating.study import Study
+from programs import serving
 
 
 @pytest.fixture
@@ -52,15 +49,8 @@ def study_of(hostile, tmp_path):
     return study_of
 
 
-@contextmanager
 def served(path):
-    arguments = [Path(sys.executable).with_name("osct"), "rate", "serve", path, "--port", "0"]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            url, port = re.search(r"(http://127\.0\.0\.1:(\d+))/", process.stdout.readline()).groups()
-            yield SimpleNamespace(url=url, port=int(port), process=process)
-        finally:
-            process.kill()
+    return serving("rate", "serve", path)
 
 
 def ask(server, path, form=None, **headers):

@@ -67,7 +67,7 @@ def test_a_run_that_is_stopped_in_each_stage_ends_as_an_unbroken_one(finished, s
 
     result = command("osct", *arguments, env=ENVIRONMENT)
     assert "Resuming" in result.stderr and "| INFO |" not in result.stderr and "\r" not in result.stderr
-    assert result.stdout.splitlines()[-1] == f"Next: osct caption '{run}/model.pt' PHOTO"
+    assert result.stdout.splitlines()[-1] == f"Next: osct caption '{run}/model.pt' PHOTOS --out drafts.csv"
     page = (run / "report.html").read_text()
     warning = "80 photos are too few for a model from scratch"
     assert warning in result.stdout and warning in page

@@ -33,6 +33,8 @@ _AROUND_PHOTO = ("source filedata inlinedata s3location",)
 _ROLE, _CONTENT = ("role", "from"), ("content", "value", "parts", "text")
 _ASKS, _ANSWERS = {"user", "human", "system", "developer"}, {"assistant", "gpt", "model"}
 
+_YES = {"yes", "y", "true", "1", "x", "ok", "checked", "✓", "✔", "wahr", "vrai", "verdadero"}
+_NO = {"", "no", "n", "false", "0", "none", "nan", "unchecked", "falsch", "faux", "falso"}
 _NEVER_ALONE = {"a", "an", "the", ".", ",", "。", "，"}
 
 _STRING = r"""(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')"""
@@ -63,6 +65,16 @@ def is_flagged(record: Mapping[str, Any]) -> bool:
     """VizWiz marks the captions that are spam, or a stock sentence, and its own tools leave them out."""
     marks = [record[name] for name in ("is_rejected", "is_precanned") if name in record]
     return any(str(mark).strip().lower() in ("true", "1") for mark in marks)
+
+
+def is_checked(cells: Mapping[str, Any], place: str = "A row") -> bool | None:
+    """Whether a person has checked the row, or `None` if it has no such column."""
+    column = next((name for name in cells if name.strip().lower() == "checked"), None)
+    if column is None:
+        return None
+    mark = str(cells[column]).strip().lower().removesuffix(".0")
+    require(mark in _YES | _NO, f'{place} has {mark[:30]!r} under "checked". Write yes, or leave it blank.')
+    return mark in _YES
 
 
 def is_printed(cell: Any) -> bool:

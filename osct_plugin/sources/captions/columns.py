@@ -7,12 +7,14 @@ from contextlib import suppress
 from typing import Any
 
 from osct_plugin.errors import UserError, require, some_of
+from osct_plugin.notices import warn_counted
 from osct_plugin.sources.captions.cells import (
     ANSWER_NAMES,
     FILE_NAMES,
     TEXT_NAMES,
     URL_NAMES,
     field_at,
+    is_checked,
     named,
     parsed,
     photos_in,
@@ -54,9 +56,20 @@ def read_records(records: Sequence[Record], place: str, chosen: Columns) -> list
         rows = [*map(layout.row, records)]
     except RecursionError as error:
         raise UserError(f"{place} nests its lists or objects too deeply. Check the path.") from error
-    if not any(row.captions for row in rows):
+    if chosen.needs_texts and not any(row.captions for row in rows):
         _refuse_unknown_fields(records, layout.texts[0], chosen)
-    return rows
+    marks = [is_checked(row.fields, row.place) for row in rows]
+    if all(mark is None for mark in marks):
+        return rows
+    count = marks.count(True)
+    if chosen.of_system:
+        warn_counted(
+            f"{place} has COUNT checked text(s), which may be a person's and not the system's",
+            [row.id for row, mark in zip(rows, marks, strict=True) if mark],
+        )
+        return rows
+    logger.info(f"{place}: {count:,} of {len(rows):,} rows are checked, and only those count as captioned.")
+    return [row if mark else row._replace(captions=[]) for row, mark in zip(rows, marks, strict=True)]
 
 
 def text_columns(names: Sequence[str], chosen: Columns) -> list[str]:
@@ -68,13 +81,18 @@ def text_columns(names: Sequence[str], chosen: Columns) -> list[str]:
 
 
 def is_header(names: Sequence[str], chosen: Columns) -> bool:
-    """Whether these name both an image column and a text column."""
+    """Whether these name an image column, and a text column if one is needed."""
     usual = (*_IDS, *FILE_NAMES, *_LAST_RESORT, *URL_NAMES)
     images = named(names, [plain(chosen.image)]) if chosen.image else named(names, usual, numbered=True)
-    return bool(images and text_columns(names, chosen))
+    return bool(images and (text_columns(names, chosen) or not chosen.needs_texts))
 
 
 def no_layout(names: Sequence[str], chosen: Columns, place: str) -> UserError:
+    if not (chosen.needs_texts or chosen.text):
+        return UserError(
+            f"{place}: expected an image column such as {chosen.image or 'file_name'!r}, "
+            f"but found {_listed(names)}. Name it with --image-column."
+        )
     return UserError(
         f"{place}: expected an image column such as {chosen.image or 'file_name'!r} and a text column "
         f"such as {chosen.text or 'caption'!r}, but found {_listed(names)}. "
@@ -105,22 +123,24 @@ def _find_layout(records: Sequence[Record], place: str, chosen: Columns) -> Layo
         texts = [name for name in names if _holds_texts(records, name)]
     split = named(names, [plain(chosen.split)] if chosen.split else _SPLITS)
     files, urls, ids = _image_columns(records, names, texts, place, chosen.image)
-    if not (texts and (files or urls or ids)):
+    if not ((texts or not (chosen.needs_texts or chosen.text)) and (files or urls or ids)):
         raise no_layout(names, chosen, place)
     if chosen.split and not split:
         raise UserError(
             f"{place} has no column {chosen.split!r}, only {_listed(names)}. Check --split-column."
         )
-    only(texts, "text", _text_flag(chosen))
+    if chosen.needs_texts:
+        only(texts, "text", _text_flag(chosen))
     only(files, "image", "--image-column")
     studies = [] if ids or chosen.image else named(names, GENERAL_IDS)
     taken = [*dict.fromkeys([*(ids or files or urls), *texts])]
-    if others := [name for name in names if name not in (*taken, *files, *split)]:
+    others = [name for name in names if name not in (*taken, *files, *split, "doubt", "error", "checked")]
+    if others and chosen.needs_texts:
         logger.info(
             "%s: images and captions are read from %s, and not %s.", place, *map(_listed, (taken, others))
         )
     key, split_column = only(ids, "image", "--image-column"), only(split, "split", "--split-column")
-    return Layout(texts, files, urls, key, split_column, next(iter(studies), None))
+    return Layout(texts, files, urls, key, split_column, next(iter(studies), None), chosen.needs_texts)
 
 
 def _image_columns(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from osct_plugin.errors import UserError, require, some_of
 from osct_plugin.notices import Notices
+from osct_plugin.sources.captions.cells import is_checked
 from osct_plugin.sources.captions.documents import JSON_LINES, read_json
 from osct_plugin.sources.captions.embedded import is_embedded, with_distinct_ids
 from osct_plugin.sources.captions.parquet import read_parquet
@@ -60,8 +61,17 @@ def read_captions(
     notices.skip("row(s) with neither image nor caption", [row.place for row in rows if row.is_blank])
     rows = [row for row in rows if not row.is_blank]
     images = gather(without_repeats(as_plain_text(rows, notices), notices))
-    require(any(image.references for image in images), f"{source} holds no captions. Check the path.")
+    require(bool(images) or chosen.needs_texts, f"{source} lists no photos. Check the path.")
+    if chosen.needs_texts and not any(image.references for image in images):
+        is_reviewed = any(is_checked(image.fields) is not None for image in images)
+        remedy = "None of its rows is checked: use `osct review`." if is_reviewed else "Check the path."
+        raise UserError(f"{source} holds no captions. {remedy}")
     return images
+
+
+def is_table(path: Path) -> bool:
+    """By its name, whether it may be a caption file."""
+    return any(fnmatch(path.name.lower(), one) for one in f"{_ANY_NAME} {_SHEETS} *.txt *.token".split())
 
 
 def is_text(path: Path) -> bool:

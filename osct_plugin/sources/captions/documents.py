@@ -24,7 +24,9 @@ def read_json(text: str, path: Path, chosen: Columns) -> Iterable[Row]:
     document = parse_json(text, path)
     if isinstance(document, list):
         if document and all(isinstance(entry, str) for entry in document):
-            raise no_ids(path)
+            if chosen.needs_texts:
+                raise no_ids(path)
+            document = [{"image": name} for name in document]
         records = _numbered(document, str(path))
         is_tasks = all(isinstance(entry, dict) and {"data", "annotations"} <= {*entry} for entry in document)
         return read_records(_annotated_tasks(records) if is_tasks else records, str(path), chosen)

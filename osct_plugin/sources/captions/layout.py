@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from osct_plugin.errors import UserError
-from osct_plugin.sources.captions.cells import as_id, is_flagged, parsed, photos_in, texts_in, turns_in
+from osct_plugin.sources.captions.cells import (
+    TEXT_NAMES,
+    as_id,
+    is_flagged,
+    named,
+    parsed,
+    photos_in,
+    texts_in,
+    turns_in,
+)
 from osct_plugin.sources.captions.embedded import is_embedded
 from osct_plugin.sources.captions.record import Row
 from osct_plugin.sources.example import split_named
@@ -36,6 +45,7 @@ class Layout:
     """Without one, the photos' names are the id."""
     split: str | None
     study: str | None
+    needs_texts: bool
 
     def row(self, record: Record) -> Row:
         place, cells, listed_split = record
@@ -44,12 +54,14 @@ class Layout:
         own_split = cells.get(self.split) if self.split else None
         split = listed_split if own_split in (None, "") else str(own_split)
         values = [parsed(cells[name], place) for name in self.texts if name in cells]
-        if not (values or (split and split_named(split, place) == "test")):
+        if self.needs_texts and not (values or (split and split_named(split, place) == "test")):
             raise UserError(f'{place} has no "{self.texts[0]}". Mend or remove it.')
         # Among caption_1 to caption_5, an empty one is just an image with fewer.
         values = [value for value in values if value] or values[:1]
         answers = [is_answer for value in values for is_answer, _ in turns_in(value, place)]
-        used = (self.id, self.split, *self.files, *self.texts)
+        used = [self.id, self.split, *self.files, *self.texts]
+        if not self.needs_texts:
+            used = [*self.files, *named(self.texts, TEXT_NAMES[:1], numbered=True)]
         study = cells.get(self.study) if self.study else None
         return Row(
             place,

@@ -27,6 +27,8 @@ class Columns:
     encoding: str | None = None
     sheet: str | None = None
     sidecars: str | None = None
+    needs_texts: bool = True
+    """A list of photos to caption needs none, and all its other columns are kept."""
 
 
 class Row(NamedTuple):

@@ -15,7 +15,7 @@ import regex
 
 from osct_plugin import limits
 from osct_plugin.errors import UserError, require, some_of
-from osct_plugin.files import note_input
+from osct_plugin.files import as_written, note_input
 from osct_plugin.sources.captions.cells import is_printed, plain
 from osct_plugin.sources.captions.columns import (
     is_header,
@@ -111,7 +111,7 @@ def _find_start(head: Sequence[Cells], chosen: Columns) -> Start | None:
     for row, cells in enumerate(head):
         if is_header(cells, chosen):
             return Start(False, row, len(cells[0]), cells)
-        if header := _implied_header(cells):
+        if header := _implied_header(cells) or _names_alone(cells, head, chosen):
             if may_lack_header and all(sum(map(bool, title)) < len(cells) for title in above):
                 return Start(False, row, len(cells[0]), header, has_header=False)
             break
@@ -139,12 +139,19 @@ def _implied_header(cells: Cells) -> Cells | None:
     return ["caption", "image"] if len(cells) == 2 and is_photo(_CAPTION_NUMBER.sub("", cells[1])) else None
 
 
+def _names_alone(cells: Cells, head: Sequence[Cells], chosen: Columns) -> Cells | None:
+    """A list of photos to caption may be no more than a name on each line."""
+    is_list = not chosen.needs_texts and all(len(one) == 1 and is_photo(one[0]) for one in head if any(one))
+    return ["image"] if is_list and any(cells) else None
+
+
 def _records(rows: Sequence[tuple[int, Cells]], start: Start, where: str, chosen: Columns) -> list[Record]:
     if start.row:
         logger.info("%s %d: the table starts here, and what is above it is skipped.", where, start.row + 1)
     names, keys = _distinct(start.header), [*map(plain, start.header)]
     width = max(column for column, key in enumerate(keys, start=1) if key)
     texts = [names.index(name) for name in text_columns(names, chosen)] or [0]
+    fewest = texts[0] + 1 if chosen.needs_texts else 1
     rows = [(number, cells) for number, cells in rows if any(map(str.strip, cells))]
     # A bare delimiter in a caption moves its end to the next column, and makes its row longer than others.
     usual_length = max(len(names), median_low(len(cells) for _, cells in rows))
@@ -158,7 +165,7 @@ def _records(rows: Sequence[tuple[int, Cells]], start: Start, where: str, chosen
             # One line of Flickr30k's results.csv lacks its second bar.
             cells = [cells[0], *cells[1].split(maxsplit=1)]
         is_shifted = len(cells) > usual_length and texts[-1] < width - 1
-        if len(cells) <= texts[0] or is_shifted or any(map(str.strip, cells[width:])):
+        if len(cells) < fewest or is_shifted or any(map(str.strip, cells[width:])):
             raise UserError(
                 f"{place}: expected {width} columns but found {len(cells)}, "
                 f"{some_of([repr(cell[:30]) for cell in cells])}. "
@@ -200,7 +207,7 @@ def _csv_rows(text: str, start: Start, delimiter: str, path: Path, quoting: Any)
                 starts_as_row = not is_quoted or later[0].isdigit() or any(map(is_photo, later[:-1]))
                 if len(later) >= sum(map(bool, start.header)) and starts_as_row:
                     raise csv.Error("a quoted cell swallows the next row")
-            rows.append((number, cells))
+            rows.append((number, [*map(as_written, cells)]))
             number = start.row + reader.line_num + 1
     except csv.Error as error:
         raise UserError(

@@ -1,0 +1,21 @@
+"""Check a file's captions in a browser, the most doubted first."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from osct_plugin.cli.arguments import add_address
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="a .csv or .jsonl from osct caption --out")
+    parser.add_argument("--images", type=Path, metavar="DIR", help="where the photos are, if they have moved")
+    add_address(parser)
+
+
+def run(args: Namespace) -> None:
+    from osct_plugin.review.answers import Review
+    from osct_plugin.review.server import create_app
+    from osct_plugin.serving import serve
+
+    app = create_app(Review(args.file, args.images), args.host)
+    serve(app, args.host, args.port, "Each answer is saved at once, and Ctrl-C stops. Open")

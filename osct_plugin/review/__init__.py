@@ -1,0 +1,1 @@
+"""`osct review`: a person checks a file of captions."""

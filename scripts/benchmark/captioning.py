@@ -1,0 +1,73 @@
+"""Time captioning with a tuned pretrained captioner, beside transformers on its merged export."""
+
+import argparse
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from tabulate import tabulate
+
+from osct_plugin import CaptionModel
+from osct_plugin.inference.folders import export_folder
+from osct_plugin.inference.untuned import PROMPT
+from osct_plugin.vision import captioners
+from osct_plugin.vision.photos import load_photo
+
+Way = Callable[[list[Path]], object]
+
+
+def with_transformers(folder: str) -> Callable[..., None]:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model, processor = captioners.load_model(folder, "auto").to(device), captioners.load_processor(folder)
+    text = captioners.chat(processor, Path(folder, PROMPT).read_text("utf-8"), 1)
+
+    def caption(paths: list[Path], beam: int, batch_size: int) -> None:
+        for start in range(0, len(paths), batch_size):
+            photos = [[load_photo(path)] for path in paths[start : start + batch_size]]
+            inputs = processor(text=[text] * len(photos), images=photos, return_tensors="pt")
+            model.generate(**inputs.to(device, model.dtype), num_beams=beam)
+
+    return caption
+
+
+def seconds_a_photo(way: Way, photos: list[Path]) -> float:
+    way(photos[:1])
+    start = time.perf_counter()
+    way(photos)
+    return (time.perf_counter() - start) / len(photos)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, metavar="MODEL")
+    parser.add_argument("photos", type=Path, nargs="+", metavar="PHOTO")
+    args = parser.parse_args()
+    quick, exact = CaptionModel(args.model), CaptionModel(args.model, precision="float32")
+    with TemporaryDirectory() as merged:
+        export_folder(args.model, Path(merged), merges=True)
+        peer = with_transformers(merged)
+        ways: dict[str, Callable[..., object]] = {
+            "osct": quick.caption,
+            "osct, with doubt": partial(quick.nbest, count=1, doubt=True),
+            "osct, in float32": exact.caption,
+            "transformers, a photo at a time": partial(peer, batch_size=1),
+            "transformers, in batches of 16": partial(peer, batch_size=16),
+        }
+        rows = [
+            [name, *(seconds_a_photo(partial(way, beam=beam), args.photos) for beam in (1, 5))]
+            for name, way in ways.items()
+        ]
+    print(tabulate(rows, ["seconds a photo", "greedy", "beam of 5"], floatfmt=".2f"))
+    device = (
+        torch.cuda.get_device_name()
+        if torch.cuda.is_available()
+        else f"{torch.get_num_threads()} CPU threads"
+    )
+    print(f"On {device}, with torch {torch.__version__}, for {len(args.photos)} photos, without loading.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""Several sources, checked rows, and reading only the photos that are new."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from helpers import TINY, osct, osct_train
+from osct_plugin import UserError
+from osct_plugin.data.features import FeatureFile
+from osct_plugin.data.folder import DataFolder
+from osct_plugin.data.options import DataOptions
+from osct_plugin.data.source import Source
+from osct_plugin.files import write_csv
+from osct_plugin.sources.captions.discovery import read_captions
+from osct_plugin.vision import extractors
+
+
+@pytest.fixture
+def reviewed(tmp_path):
+    """Twenty other photos under the names of the first run's, of which twelve are checked."""
+    osct("demo-data", tmp_path / "more", "--scenes", 20, "--seed", 9)
+    rows = [(f"images/{n:05}.png", f"A shape, number {n}", "yes" * (n < 12)) for n in range(20)]
+    write_csv(tmp_path / "more/drafts.csv", ["image", "caption", "checked"], rows)
+    return tmp_path / "more/drafts.csv"
+
+
+@pytest.fixture
+def extracted(monkeypatch):
+    paths, load = [], extractors.load_photo
+    monkeypatch.setattr(extractors, "load_photo", lambda path: paths.append(path) or load(path))
+    return paths
+
+
+def test_only_checked_rows_count(tmp_path):
+    path = tmp_path / "c.csv"
+    path.write_text(
+        "image;caption;Checked\na.jpg;One;TRUE\nb.jpg;Two;FALSE\nc.jpg;Three;\nd.jpg;'-4 here;1.0\n"
+    )
+    assert [one.references for one in read_captions(path)] == [["One"], [], [], ["-4 here"]]
+    (tmp_path / "c.jsonl").write_text(
+        '{"image": "a", "caption": "One"}\n{"image": "b", "caption": "Two", "checked": true}'
+    )
+    assert [one.references for one in read_captions(tmp_path / "c.jsonl")] == [[], ["Two"]]
+    for mark, message in ("", "None of its rows is checked"), ("perhaps", "line 2 has 'perhaps'"):
+        path.write_text(f"image,caption,checked\na.jpg,One,{mark}\n")
+        with pytest.raises(UserError, match=message):
+            read_captions(path)
+
+
+def test_corrections_go_to_training_and_leave_the_held_out_photos_as_they_were(finished, reviewed):
+    before = DataFolder(finished / "data")
+    known = [before.examples(split)[0] for split in ("train", "test")]
+    with reviewed.open("a") as file:
+        file.writelines(f"{one.images[0]},A correction,yes\n" for one in known)
+    examples = {one.id: one for one in Source([reviewed, finished / "scenes"], DataOptions()).images}
+    assert len(examples) == 112 and len({one.digests[0] for one in examples.values()}) == 112
+    assert [one.id for one in examples.values() if one.split == "test"] == [
+        one.id for one in before.examples("test")
+    ]
+    assert {one.split for one in examples.values() if "checked" in one.fields} == {"train"}
+    assert [examples[one.id].references for one in known] == [
+        [*known[0].references, "A correction"],
+        known[1].references,
+    ]
+
+
+def test_splits_are_drawn_from_checked_rows_only_when_there_are_few_others(reviewed, finished, tmp_path):
+    assert {one.split for one in Source([reviewed], DataOptions()).images} == {"train", "valid", "test"}
+    rows = [(one.images[0], one.references[0]) for one in DataFolder(finished / "data").all_examples()]
+    write_csv(tmp_path / "own.csv", ["image", "caption"], rows)
+    alone, both = (
+        Source(paths, DataOptions()).images
+        for paths in ([tmp_path / "own.csv"], [tmp_path / "own.csv", reviewed])
+    )
+    assert [one.split for one in both] == [one.split for one in alone] + ["train"] * 12
+
+
+def test_a_file_for_each_split(finished, tmp_path):
+    data = DataFolder(finished / "data")
+    for split in "train", "valid", "test":
+        rows = [(one.images[0], one.references[0]) for one in data.examples(split)]
+        write_csv(tmp_path / f"{split}.csv", ["image", "caption"], rows)
+    found = Source(sorted(tmp_path.glob("*.csv")), DataOptions()).images
+    assert {one.id: one.split for one in found} == {one.images[0]: one.split for one in data.all_examples()}
+
+
+@pytest.mark.parametrize("flag", ["from_", "features"])
+def test_only_new_and_changed_photos_are_read(finished, reviewed, extracted, tmp_path, flag):
+    scenes = shutil.copytree(finished / "scenes", tmp_path / "scenes")
+    shutil.copy(reviewed.parent / "images/00019.png", scenes / "images/00003.png")
+    reuse = (
+        {"from_": finished / "model.pt"}
+        if flag == "from_"
+        else {"features": finished / "data", "model": TINY["model"]}
+    )
+    osct_train([scenes, reviewed], tmp_path / "run", **reuse, effort=0.001, metrics=["CIDEr"])
+    assert extracted == [
+        scenes / "images/00003.png",
+        *(reviewed.parent / f"images/{n:05}.png" for n in range(12)),
+    ]
+    osct("prepare", scenes, reviewed, "--out", tmp_path / "afresh", "--extractor", "patches")
+    reused, afresh = (FeatureFile(Path(tmp_path, name, "features.h5")) for name in ("run/data", "afresh"))
+    assert reused.rows == afresh.rows and all(np.array_equal(reused[key], afresh[key]) for key in afresh.rows)
