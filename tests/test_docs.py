@@ -16,12 +16,14 @@ from fairseq import options
 import osct_plugin
 from helpers import ROOT, TINY, batch, build, edit_records, forked_stages, generate, osct
 from osct_plugin.cli.main import build_parser
+from osct_plugin.review.answers import Review
 from programs import command
 from tiny_captioners import save_captioner
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 RUN_WHOLE = [
     "README",
+    "captioning",
     "experiments",
     "fairseq",
     "pretrained",
@@ -93,7 +95,7 @@ def smaller(program, words):
     if program == "fairseq-train":
         return [*words, "--max-update", "2", "--num-workers", "0"]
     from_scratch = (
-        [] if {"--model", "--from"} & {*words} else ["--model", TINY["model"], "--extractor", "patches"]
+        [] if {"captioner/", "--from"} & {*words} else ["--model", TINY["model"], "--extractor", "patches"]
     )
     extra = {
         "demo-data": ["--scenes", "30"],
@@ -103,7 +105,7 @@ def smaller(program, words):
             "--metrics",
             "CIDEr",
             *from_scratch,
-            *["--seeds", "1"] * ("--recipe" in words),
+            *["--seeds", "1"] * any(word.endswith(".yaml") for word in words),
         ],
         "score": [] if "--metrics" in words else ["--metrics", "CIDEr"],
     }
@@ -115,14 +117,16 @@ def test_a_pages_commands_and_examples_run(name, finished, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     osct("demo-data", "PHOTOS", "--scenes", 30)
     edit_records(Path("PHOTOS"), lambda records: [one | {"plane": "top"} for one in records])
-    for alias in "SCANS", "NEW_PHOTOS", "FLICKR8K", "photos":
+    for alias in "CAPTIONED", "SCANS", "NEW_PHOTOS", "FLICKR8K", "photos":
         Path(alias).symlink_to("PHOTOS")
     Path("a_folder").mkdir()
     for copy in "photo.jpg", "a_folder/photo.png":
         shutil.copy("PHOTOS/images/00002.png", copy)
     shutil.copy(finished / "model.pt", "checkpoint_best.pt")
-    if name in ("using", "tuning"):
+    if name in ("using", "tuning", "captioning"):
         shutil.copytree(finished, "runs/demo" if name == "using" else "runs/mine")
+    if name == "tuning":
+        osct("caption", "checkpoint_best.pt", "a_folder", "--out", "drafts.csv")
     if name == "pretrained":
         save_captioner(Path("captioner"), "idefics3")
     # The Python example would download an extractor, and train for 20 minutes.
@@ -143,6 +147,10 @@ def test_a_pages_commands_and_examples_run(name, finished, tmp_path, monkeypatch
                 program, *words = commands_in(text)[place]
                 if program != "osct":
                     command(program, *smaller(program, words), cwd=tmp_path)
+                elif words[0] == "review":
+                    review = Review(Path(words[1]))
+                    shown = review.show(review.next_after(None))
+                    review.answer(shown.key, shown.text, "A red circle.")
                 elif words[:2] not in (["rate", "serve"], ["rate", "results"]):
                     osct(*smaller(program, words))
                 ran += 1

@@ -92,7 +92,7 @@ def test_too_little_room_is_found_before_the_long_work(job, monkeypatch):
 
 
 def test_two_jobs_cannot_write_one_folder(job):
-    with FileLock(job.out / ".lock"), pytest.raises(UserError, match="Another `osct prepare`"):
+    with FileLock(job.out / ".lock"), pytest.raises(UserError, match="Another command is writing"):
         osct(*job.arguments)
 
 

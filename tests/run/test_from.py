@@ -57,7 +57,7 @@ def test_the_earlier_model_is_the_first_row_and_stays_unless_it_is_beaten(finish
 
 
 def test_the_start_is_validated_as_training_validates(finished):
-    best = finished / "xe/checkpoint_best.pt"
+    best = finished / "offpolicy/checkpoint_best.pt"
     found = validation_figures(best, DataFolder(finished / "data"), CIDER_ALONE, untuned=False)
     assert (
         found["cider"] == pytest.approx(torch.load(best)["extra_state"]["best"], abs=0.011)

@@ -25,7 +25,7 @@ from osct_plugin.run.scratch import Scratch
 from osct_plugin.run.stages import DataSize, Machine, flags_of, words_of
 
 RECIPE = """
-rl: --max-update 4 --criterion scst
+rl: --max-update 30 --criterion scst
 variants:
   plain:
   hot: --policy-temperature 1.5 --lr 0.01
