@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 from osct_plugin.bulk.options import CaptionOptions
 from osct_plugin.errors import UserError, require
 from osct_plugin.notices import warn_counted
-from osct_plugin.sources.captions.cells import is_checked, plain
+from osct_plugin.sources.captions.cells import OWN_COLUMNS, checked_column, plain
 from osct_plugin.sources.captions.discovery import is_table, read_captions
 from osct_plugin.sources.captions.embedded import is_embedded, unpack_photos
-from osct_plugin.sources.example import SPLIT_NAMES, Example, Fields
+from osct_plugin.sources.example import Example, Fields
 from osct_plugin.sources.features.index import index_features, is_feature_file
-from osct_plugin.sources.image_names import files_below, find_images, is_photo
-from osct_plugin.sources.provenance import photo_root
-from osct_plugin.sources.sheet import COLUMNS
+from osct_plugin.sources.image_names import files_below, is_photo
+from osct_plugin.sources.provenance import PhotoFolder
 
 logger = logging.getLogger(__name__)
 
@@ -92,18 +91,29 @@ class Inputs:
         options = self._options
         examples = read_captions(path, replace(options.columns, needs_texts=False))
         names = [name for one in examples for name in one.image_names if not is_embedded(name)]
-        root = photo_root(path, Path(options.images) if options.images else None, "".join(names[:1]))
-        found = dict(zip(names, find_images(root, names, SPLIT_NAMES), strict=True))
+        root = PhotoFolder.of(path, options.images, "".join(names[:1]))
+        found = dict(zip(names, root.find(names), strict=True))
         require(not names or any(found.values()), f"No photo of {path} is under {root}. Check --images.")
-        self.root = root if len(self._arguments) == 1 else None
+        self.root = root.path if len(self._arguments) == 1 and not root.is_exact else None
         items = []
         for example, unpacked in zip(examples, unpack_photos(examples, self._unpacked), strict=True):
             listed = unpacked.image_names
-            paths = tuple(os.fspath(found.get(name) or root / name) for name in listed)
-            text = next(iter(example.references), None) if is_checked(example.fields) else None
+            paths = tuple(_path_of(found.get(name) or root.path / name, name) for name in listed)
+            fields, text = _other_columns(example), None
+            if column := checked_column(fields):
+                # The reader has kept the texts of checked rows alone.
+                text = next(filter(None, example.references), None)
+                fields[column] = "yes" if text else ""
             is_inside = listed != example.image_names
-            items.append(Item(example.id, paths, () if is_inside else listed, _other_columns(example), text))
+            items.append(Item(example.id, paths, () if is_inside else listed, fields, text))
         return items
+
+
+def _path_of(photo: Path, name: str) -> str:
+    """It is absolute only if the table's name is."""
+    return (
+        os.fspath(photo) if Path(name).is_absolute() else os.path.relpath(photo.parent.resolve() / photo.name)
+    )
 
 
 def _lists_photos(path: Path) -> bool:
@@ -122,4 +132,4 @@ def _other_columns(example: Example) -> dict[str, Any]:
         del fields["doubt"], fields["error"]
     if example.id != "+".join(example.image_names) and example.id not in map(str, fields.values()):
         fields = {"image_id": example.id} | fields
-    return {f"table_{name}" if plain(name) in COLUMNS else name: cell for name, cell in fields.items()}
+    return {f"table_{name}" if plain(name) in OWN_COLUMNS else name: cell for name, cell in fields.items()}

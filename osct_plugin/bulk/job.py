@@ -66,7 +66,11 @@ class Captioning:
         """To --out and to sidecars, for the examples that have no text there yet."""
         options, items, shard = self._options, self._items, self._shard
         path = Path(options.out) if options.out else None
-        output = Output(path, self.inputs, self._model.digest, self._settings()) if path else None
+        output = (
+            Output(path, self.inputs, self._model.digest, self._settings(), options.encoding)
+            if path
+            else None
+        )
         lock = path and path.with_name(f".{path.name}.shard-{options.shard_id}")
         with (
             locked(lock, f"Another command is captioning into {path}. Wait for it.")

@@ -9,6 +9,7 @@ from osct_plugin.cli.arguments import add_address
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="a .csv or .jsonl from osct caption --out")
     parser.add_argument("--images", type=Path, metavar="DIR", help="where the photos are, if they have moved")
+    parser.add_argument("--encoding", metavar="NAME", help="if a spreadsheet saved it in another than UTF-8")
     add_address(parser)
 
 
@@ -17,5 +18,5 @@ def run(args: Namespace) -> None:
     from osct_plugin.review.server import create_app
     from osct_plugin.serving import serve
 
-    app = create_app(Review(args.file, args.images), args.host)
+    app = create_app(Review(args.file, args.images, args.encoding), args.host)
     serve(app, args.host, args.port, "Each answer is saved at once, and Ctrl-C stops. Open")

@@ -13,7 +13,7 @@ from osct_plugin.sources.captions.embedded import unpack_photos
 from osct_plugin.sources.captions.record import Columns
 from osct_plugin.sources.example import Example, References, split_named
 from osct_plugin.sources.hypotheses import HypothesisFile
-from osct_plugin.sources.provenance import photo_root
+from osct_plugin.sources.provenance import PhotoFolder
 from osct_plugin.text.ptb import has_words
 from osct_plugin.text.segmenters import choose_segmenter
 
@@ -75,7 +75,7 @@ def read_references(
 
 
 def without_references(system: HypothesisFile, language: str | None) -> References:
-    """The examples that a system has texts for."""
+    """The examples that one system names, with which the others' texts are then paired."""
     examples = system.examples()
     segmenter = choose_segmenter(language, [text for one in examples for text in one.references])
     return References({one.id: replace(one, references=[]) for one in examples}, [], segmenter)
@@ -92,7 +92,7 @@ def locate_photos(references: References, source: Path, root: Path | None, scrat
             for one in references.images.values()
         ]
         selection = Selection(examples)
-        selection.note_photos(photo_root(source, root, examples[0].image_names[0]))
+        selection.note_photos(PhotoFolder.of(source, root, examples[0].image_names[0]))
         references.images.update(
             (example.id, example) for example in unpack_photos(selection.images, scratch)
         )

@@ -15,10 +15,12 @@ from osct_plugin.data.digests import marks_of, with_digests
 from osct_plugin.errors import UserError, require, some_of
 from osct_plugin.notices import Notices, warn_counted
 from osct_plugin.progress import tracked
+from osct_plugin.sources.captions.cells import is_checked
 from osct_plugin.sources.captions.embedded import is_embedded, unpack_photos
 from osct_plugin.sources.captions.record import checked
-from osct_plugin.sources.example import RESTVAL, SPLIT_NAMES, Example
-from osct_plugin.sources.image_names import coco_number, files_below, find_images, is_photo
+from osct_plugin.sources.example import RESTVAL, Example
+from osct_plugin.sources.image_names import coco_number, files_below, is_photo
+from osct_plugin.sources.provenance import PhotoFolder
 from osct_plugin.text.ptb import has_words
 from osct_plugin.vision.copies import Look, look_of
 from osct_plugin.vision.photos import glance_at
@@ -41,7 +43,10 @@ class Selection:
     def keep_those_with_words(self) -> None:
         """Leave out captions without words, and images without captions, but for a test split with none."""
         captioned = {image.split for image in self.images if any(map(has_words, image.references))}
-        is_blind = [image.split == "test" and "test" not in captioned for image in self.images]
+        is_blind = [
+            image.split == "test" and "test" not in captioned and is_checked(image.fields) is None
+            for image in self.images
+        ]
         wordless = [
             image.id
             for image, blind in zip(self.images, is_blind, strict=True)
@@ -132,7 +137,7 @@ class Selection:
         self._keep([one is not None for one in found], f"with no {what}")
         return [one for one in found if one is not None]
 
-    def find_photos(self, root: Path, skip: bool) -> None:
+    def find_photos(self, root: PhotoFolder, skip: bool) -> None:
         """Give each example the absolute paths of its photos."""
         located = self._photos_in(root)
         partly = [
@@ -192,7 +197,7 @@ class Selection:
             [not broken.keys() & example.images for example in self.images], "with an unreadable photo"
         )
 
-    def note_photos(self, root: Path | None) -> None:
+    def note_photos(self, root: PhotoFolder | None) -> None:
         """Imported features need no photos, but the report and the rating page show those that are known."""
         located = self._photos_in(root) if root else [[] for _ in self.images]
         if root and (missing := sum(not all(paths) for paths in located)):
@@ -202,11 +207,9 @@ class Selection:
             for example, paths in zip(self.images, located, strict=True)
         ]
 
-    def _photos_in(self, root: Path) -> list[list[Path | None]]:
+    def _photos_in(self, root: PhotoFolder) -> list[list[Path | None]]:
         names = [name for example in self.images for name in example.image_names]
-        paths = iter(
-            find_images(root.absolute(), [name for name in names if not is_embedded(name)], SPLIT_NAMES)
-        )
+        paths = iter(root.find([name for name in names if not is_embedded(name)]))
         return [
             [Path(name) if is_embedded(name) else next(paths) for name in example.image_names]
             for example in self.images

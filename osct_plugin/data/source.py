@@ -15,7 +15,7 @@ from osct_plugin.files import digest_of, digest_of_json
 from osct_plugin.sources.captions.cells import is_checked
 from osct_plugin.sources.captions.discovery import read_captions
 from osct_plugin.sources.example import Example
-from osct_plugin.sources.provenance import photo_root
+from osct_plugin.sources.provenance import PhotoFolder, Provenance
 from osct_plugin.text.segmenters import Segmenter, choose_segmenter
 from osct_plugin.text.vocabulary import Vocabulary
 
@@ -59,7 +59,11 @@ class Source:
         self._selection = selection.Selection([])
         self._entries: dict[str, Entry | None] = {}
         self.given_splits: dict[str, str | None] = {}
-        sources = [(path, read_captions(path, options.columns, self._selection.notices)) for path in paths]
+        sources = []
+        for path in paths:
+            # Beside the user's own file, the flags that name columns are about that one.
+            columns = None if len(paths) > 1 and Provenance.of(path) else options.columns
+            sources.append((path, read_captions(path, columns, self._selection.notices)))
         sources.sort(key=lambda source: _is_reviewed(source[1][0]))
         repeated = [pair for path, examples in sources for pair in self._add(path, examples, len(paths) > 1)]
         self._selection.keep_given_splits()
@@ -79,10 +83,10 @@ class Source:
         part.keep_those_with_words()
         part.keep_given_splits(has_others)
         names = [name for one in examples for name in one.image_names]
-        root = photo_root(path, Path(options.images) if options.images else None, names[0])
+        root = PhotoFolder.of(path, options.images, names[0])
         entries = self._finder(part, root)
         if not (options.features or has_others):
-            part.count_unnamed_photos(root, names)
+            part.count_unnamed_photos(root.path, names)
         ids, repeated = {tuple(one.digests) or one.id: one.id for one in whole.images}, []
         given = {one.id: one.split for one in examples}
         for example, entry in zip(part.images, entries, strict=True):

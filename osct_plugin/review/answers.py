@@ -9,11 +9,9 @@ from pathlib import Path
 
 from osct_plugin.errors import UserError, require
 from osct_plugin.files import digest_of_json
-from osct_plugin.sources.captions.cells import is_checked, named
+from osct_plugin.sources.captions.cells import checked_column, is_checked
 from osct_plugin.sources.captions.record import checked
-from osct_plugin.sources.example import SPLIT_NAMES
-from osct_plugin.sources.image_names import find_images
-from osct_plugin.sources.provenance import photo_root
+from osct_plugin.sources.provenance import PhotoFolder
 from osct_plugin.sources.sheet import Cells, Sheet, numbered
 
 
@@ -36,15 +34,15 @@ class Shown:
 class Review:
     """A row's key comes from its photo and the file's path, so no page can answer for another."""
 
-    def __init__(self, path: Path, images: Path | None = None) -> None:
+    def __init__(self, path: Path, images: Path | None = None, encoding: str | None = None) -> None:
         require(path.is_file(), f"There is no file {path}. Name one that `osct caption --out` wrote.")
-        self.name, self._sheet, self._lock = path.name, Sheet(path), threading.Lock()
+        self.name, self._sheet, self._lock = path.name, Sheet(path, encoding=encoding), threading.Lock()
         self._rows: dict[str, Cells] = {}
         with self._current():
             require(bool(self._order), f"{path} has no texts to check.")
             names = [name for key in self._order for name in self._sheet.photos_of(self._rows[key])]
-        self._root = photo_root(path, images, names[0])
-        self._found = dict(zip(names, find_images(self._root, names, SPLIT_NAMES), strict=True))
+        self._root = PhotoFolder.of(path, images, names[0])
+        self._found = dict(zip(names, self._root.find(names), strict=True))
         require(any(self._found.values()), f"No photo of {path} is under {self._root}. Give --images.")
 
     def counts(self) -> tuple[int, int, int]:
@@ -80,8 +78,8 @@ class Review:
     def paths(self, shown: Shown) -> list[str]:
         unseen = [name for name in shown.names if not self._found.get(name)]
         if unseen:
-            self._found.update(zip(unseen, find_images(self._root, unseen, SPLIT_NAMES), strict=True))
-        return [str(self._found[name] or self._root / name) for name in shown.names]
+            self._found.update(zip(unseen, self._root.find(unseen), strict=True))
+        return [str(self._found[name] or self._root.path / name) for name in shown.names]
 
     def answer(self, key: str, seen: str, text: str) -> None:
         """It is on the disk when this returns. `seen` is the text that the person was shown."""
@@ -102,7 +100,7 @@ class Review:
 
     @property
     def _mark(self) -> str:
-        return next(iter(named(self._sheet.columns, ["checked"])), "checked")
+        return checked_column(self._sheet.columns) or "checked"
 
     @contextmanager
     def _current(self) -> Iterator[None]:

@@ -75,7 +75,7 @@ class HypothesisFile:
     def examples(self) -> list[Example]:
         """Those that it names, with its texts as their references."""
         require(not self.by_row, f"{self.path} numbers the rows of a DATA folder. Give that as --references.")
-        examples = gather(self._rows)
+        examples = gather(self._all_rows)
         require(bool(examples), f"{self.path} holds no captions. Check the path.")
         return examples
 
@@ -142,11 +142,12 @@ class HypothesisFile:
     @cached_property
     def _rows(self) -> list[Row]:
         """Without those that `osct caption` could not read."""
-        rows = self._all_rows()
+        rows = self._all_rows
         failed = [row.id for row in rows if row.fields.get("error") and not any(row.captions)]
         warn_counted(f"{self.path} has an error and no text for COUNT image(s), which are not scored", failed)
         return [row for row in rows if any(row.captions) or not row.fields.get("error")]
 
+    @cached_property
     def _all_rows(self) -> list[Row]:
         if self._columns.image:
             with suppress(UserError):

@@ -2,12 +2,16 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from osct_plugin.errors import UserError, require
 from osct_plugin.files import write_text
+from osct_plugin.options import AnyPath
+from osct_plugin.sources.example import SPLIT_NAMES
+from osct_plugin.sources.image_names import find_images
 
 FORMAT = 1
 
@@ -20,6 +24,10 @@ class Provenance:
     """The options that change a text, by flag."""
     photos: str
     """The folder that the names lead from, as a path from the file's own."""
+    are_paths: bool
+    """Whether osct wrote the names, as paths. Else they are a table's own."""
+    first_photos: list[str]
+    """A few digests, by which that folder is known again once it has moved."""
     format: int = FORMAT
 
     @classmethod
@@ -40,13 +48,30 @@ class Provenance:
         return Path(os.path.normpath(file.parent.resolve() / self.photos))
 
 
-def photo_root(source: Path, images: Path | None, name: str) -> Path:
-    """The folder of a source's photos, of which `name` is one. `images` is --images."""
-    own = provenance.root(source) if (provenance := Provenance.of(source)) else None
-    # pathlib would raise on a name that is too long.
-    if own and own.is_dir() and (not images or os.path.isfile(own / name)):  # noqa: PTH113
-        return own
-    return images or (source if source.is_dir() else source.parent)
+@dataclass(frozen=True)
+class PhotoFolder:
+    path: Path
+    is_exact: bool = False
+    """Whether a name is a whole path. If that is gone, a photo of the same name elsewhere is another."""
+
+    @classmethod
+    def of(cls, source: Path, images: AnyPath | None, name: str) -> "PhotoFolder":
+        """That of a source's photos, of which `name` is one. `images` is --images."""
+        if provenance := Provenance.of(source):
+            own = cls(provenance.root(source), provenance.are_paths)
+            if not images or cls(own.path, True).find([name])[0]:
+                return own
+        return cls(Path(images or (source if source.is_dir() else source.parent)))
+
+    def find(self, names: Sequence[str]) -> list[Path | None]:
+        root = self.path.absolute()
+        if not self.is_exact:
+            return find_images(root, names, SPLIT_NAMES)
+        # pathlib would raise on a name that is too long.
+        return [root / name if os.path.isfile(root / name) else None for name in names]  # noqa: PTH113
+
+    def __str__(self) -> str:
+        return str(self.path)
 
 
 def _beside(file: Path) -> Path:

@@ -3,31 +3,37 @@
 import csv
 import io
 import json
+import logging
 import os
 import re
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from osct_plugin import limits
 from osct_plugin.errors import UserError, require
 from osct_plugin.files import as_written, csv_lines, locked, replacing
-from osct_plugin.sources.captions.cells import FILE_NAMES, is_printed, named, parsed, photos_in
+from osct_plugin.sources.captions.cells import FILE_NAMES, OWN_COLUMNS, is_printed, named, parsed, photos_in
 from osct_plugin.sources.captions.columns import text_columns
 from osct_plugin.sources.captions.documents import JSON_LINES
 from osct_plugin.sources.captions.record import Columns
 from osct_plugin.sources.text_files import numbered_lines, parse_json, text_in
 
+logger = logging.getLogger(__name__)
+
 Cells = dict[str, Any]
-COLUMNS = ("image", "caption", "doubt", "error")
 
 
 class Sheet:
     """It keeps every cell and row, however a spreadsheet has saved them. Hold its `turn` to use it."""
 
-    def __init__(self, path: Path, columns: Sequence[str] = COLUMNS) -> None:
+    def __init__(self, path: Path, columns: Sequence[str] = OWN_COLUMNS, encoding: str | None = None) -> None:
+        """`encoding` is for the time that a spreadsheet has left it in no Unicode."""
+        self._encoding = encoding
         self.path, self.columns, self.is_json = path, [*columns], path.suffix.lower() in JSON_LINES
         require(self.is_json or path.suffix.lower() == ".csv", f"{path} must end in .csv or .jsonl.")
         self.image, self.caption, self._delimiter = "image", "caption", ","
@@ -49,8 +55,16 @@ class Sheet:
         raw = self.path.read_bytes() if stamp else b""
         whole, line_end, last = raw.rpartition(b"\n")
         # A power cut may have stopped a row halfway, and even within a character.
-        raw = whole + line_end if whole and self._is_cut(last, whole) else raw
-        rows = self._parse(text_in(raw, self.path) if raw else "")
+        if whole and last and self._is_cut(last, whole):
+            logger.warning("%s ends in half a row, which is dropped: %r", self.path, last[:200])
+            raw = whole + line_end
+        text = text_in(raw, self.path, None if raw.startswith(BOM_UTF8) else self._encoding) if raw else ""
+        rows = self._parse(text)
+        if raw.decode(errors="ignore").encode() != raw:
+            # It will be written in UTF-8, and a guess at its encoding may have been wrong.
+            copy = self.path.with_name(f"{self.path.name}.{sha256(raw).hexdigest()[:6]}.original")
+            copy.write_bytes(raw)
+            logger.warning("Its bytes are kept in %s.", copy)
         self._stamp = stamp
         return rows
 
@@ -85,9 +99,12 @@ class Sheet:
     def _is_cut(self, last: bytes, above: bytes) -> bool:
         if self.is_json:
             return last.startswith(b"{") and not last.rstrip().endswith(b"}")
-        start = re.fullmatch(rb'(?:"(?:[^"]|"")*"[,;\t])*(?:"(?:[^"]|"")*("?))?', last)
-        cells, columns = (len(re.findall(rb'"[,;\t]"', line)) for line in (last, above.partition(b"\n")[0]))
-        return bool(start and (not start[1] or cells < columns))
+        start = re.fullmatch(rb'(?:"(?:[^"]|"")*"[,;\t])*("(?:[^"]|"")*("?))?', last)
+        cells, columns = (
+            1 + len(re.findall(rb'"[,;\t]"', line)) for line in (last, above.partition(b"\n")[0])
+        )
+        is_short = cells < min(columns, len(OWN_COLUMNS))
+        return bool(start and (is_short or (start[1] and not start[2])))
 
     def _present_stamp(self) -> tuple[int, ...] | None:
         status = self.path.stat() if self.path.exists() else None

@@ -27,8 +27,8 @@ def read_texts(paths: Sequence[Path], encoding: str | None = None) -> list[str]:
     return _texts_in(((path, _read_bytes(path)) for path in paths), encoding)
 
 
-def text_in(raw: bytes, path: Path) -> str:
-    (text,) = _texts_in([(path, raw)], None)
+def text_in(raw: bytes, path: Path, encoding: str | None) -> str:
+    (text,) = _texts_in([(path, raw)], encoding)
     return text
 
 

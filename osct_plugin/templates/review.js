@@ -43,11 +43,11 @@ async function send(event) {
 
 if (form) {
   // What is typed outlasts a reload, and the address names this photo, so that a reload returns to it.
-  text.value = sessionStorage.getItem(row) ?? seen;
+  [seen, text.value] = JSON.parse(sessionStorage.getItem(row)) ?? [seen, seen];
   history.replaceState(null, "", `/?row=${row}`);
   showState();
   text.addEventListener("input", () => {
-    sessionStorage.setItem(row, text.value);
+    sessionStorage.setItem(row, JSON.stringify([seen, text.value]));
     showState();
   });
   form.addEventListener("submit", send);

@@ -20,6 +20,8 @@ from osct_plugin.bulk.output import Output
 from osct_plugin.data.options import DataOptions
 from osct_plugin.data.source import Source
 from osct_plugin.review.answers import Review
+from osct_plugin.sources.captions.discovery import read_captions, read_rows
+from osct_plugin.sources.captions.record import Columns
 from osct_plugin.sources.sheet import Sheet
 from programs import command, die_at, limit_file_size
 from tiny_captioners import save_captioner
@@ -276,3 +278,59 @@ def test_a_pretrained_captioners_name_is_a_model(caption, capsys):
         CaptionModel("runs/model.pt")
     with pytest.raises(UserError, match="Leave out --prompt"):
         caption(prompt="Name it.")
+
+
+def test_moved_photos_are_never_mistaken_for_others_of_their_name(caption):
+    for folder, first in ("one", 0), ("two", 2):
+        Path(folder).mkdir()
+        Path(folder, "list.txt").write_text("a.png\n")
+        shutil.copy(f"photos/{NAMES[first]}", f"{folder}/a.png")
+    caption("one/list.txt", "listed.csv")
+    caption("one", "two/paths.csv")
+    Path("one").rename("done")
+    assert caption("done/list.txt", "listed.csv").kept == 1
+    with pytest.raises(UserError, match="is of the photos under"):
+        caption("two/list.txt", "listed.csv")
+    with pytest.raises(UserError, match="no longer where it says"):
+        caption("done", "two/paths.csv")
+    with pytest.raises(UserError, match="No photo of"):
+        Review(Path("two/paths.csv"))
+    assert Review(Path("two/paths.csv"), Path("done")).counts() == (0, 1, 0)
+
+
+def test_its_own_columns_win_over_carried_ones_and_are_read_as_plain_text(caption):
+    shutil.copy("photos/00001.png", "photos/a.png copy.png")
+    Path("t.csv").write_text("scan,filename,response,split\n00002.png,00003.png,approved,unlabelled\n")
+    caption("t.csv", image_column="scan")
+    (row,) = read_rows(Path("out.csv"), Columns(of_system=True))
+    assert (row.files, row.captions) == (["00002.png"], [csv_rows("out.csv")[0]["caption"]])
+    caption("photos/a.png copy.png", "drafts_test.csv")
+    review = Review(Path("drafts_test.csv"))
+    review.answer(key := review.next_after(None), review.show(key).text, '["Untitled"]')
+    (one,) = read_captions(Path("drafts_test.csv"))
+    assert (one.images, one.references, one.split) == (["photos/a.png copy.png"], ['["Untitled"]'], None)
+
+
+def test_later_answers_reach_the_second_file(caption):
+    caption(out="drafts.csv")
+    caption("drafts.csv")
+    review = Review(Path("drafts.csv"))
+    review.answer(key := review.next_after(None), review.show(key).text, "By hand")
+    assert caption("drafts.csv").kept == 40
+    assert [(row["image"], row["caption"]) for row in csv_rows("out.csv") if row["checked"]] == [
+        (review.show(key).names[0], "By hand")
+    ]
+
+
+def test_examples_that_share_a_photo_each_get_their_row(caption):
+    Path("t.csv").write_text("image_id,image\nA,00001.png\nB,00001.png\n")
+    for shard in 1, 0, 1:
+        caption("t.csv", num_shards=2, shard_id=shard)
+    assert [row["image_id"] for row in csv_rows("out.csv")] == ["A", "B"]
+
+
+def test_a_last_row_that_was_edited_by_hand_and_a_guessed_encoding_lose_nothing(tmp_path):
+    content = '"image","caption","doubt","error","checked"\n"a.png","5 µm","0.5",""'.encode("cp1252")
+    (tmp_path / "c.csv").write_bytes(content)
+    assert Sheet(tmp_path / "c.csv", encoding="cp1252").read()[0]["caption"] == "5 µm"
+    assert [path.read_bytes() for path in tmp_path.glob("*.original")] == [content]

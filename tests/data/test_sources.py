@@ -103,3 +103,11 @@ def test_only_new_and_changed_photos_are_read(finished, reviewed, extracted, tmp
     osct("prepare", scenes, reviewed, "--out", tmp_path / "afresh", "--extractor", "patches")
     reused, afresh = (FeatureFile(Path(tmp_path, name, "features.h5")) for name in ("run/data", "afresh"))
     assert reused.rows == afresh.rows and all(np.array_equal(reused[key], afresh[key]) for key in afresh.rows)
+
+
+def test_unchecked_test_rows_are_no_test_split(finished, reviewed):
+    lines = '{"image": "images/00000.png", "caption": "A draft", "split": "test"}\n'
+    lines += '{"image": "images/00001.png", "caption": "Mine", "split": "train", "checked": true}'
+    reviewed.with_suffix(".jsonl").write_text(lines)
+    examples = Source([reviewed.with_suffix(".jsonl"), finished / "scenes"], DataOptions()).images
+    assert len(examples) == 101 and examples[-1].references == ["Mine"]

@@ -110,6 +110,8 @@ def test_a_second_tab_cannot_undo_an_answer_that_it_has_not_seen(file, server, p
         page.keyboard.press("Enter")
         ready(page, "b.png")
         rewrite(other, "Scarlet")
+        other.reload()
+        ready(other, "a.png")
         other.keyboard.press("Enter")
         expect(other.locator("#problem")).to_contain_text("Red")
         assert answers(file) == {"a.png": "Red"}

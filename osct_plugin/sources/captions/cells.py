@@ -28,6 +28,8 @@ TEXT_NAMES = (
     "comment raw",
     "alt imagealttext",
 )
+OWN_COLUMNS = ("image", "caption", "doubt", "error")
+"""Those that `osct caption` writes."""
 ANSWER_NAMES = ("conversation completion response assistant output suffix",)
 _AROUND_PHOTO = ("source filedata inlinedata s3location",)
 _ROLE, _CONTENT = ("role", "from"), ("content", "value", "parts", "text")
@@ -67,10 +69,13 @@ def is_flagged(record: Mapping[str, Any]) -> bool:
     return any(str(mark).strip().lower() in ("true", "1") for mark in marks)
 
 
+def checked_column(names: Iterable[str]) -> str | None:
+    return next((name for name in names if name.strip(" ?:").lower() == "checked"), None)
+
+
 def is_checked(cells: Mapping[str, Any], place: str = "A row") -> bool | None:
     """Whether a person has checked the row, or `None` if it has no such column."""
-    column = next((name for name in cells if name.strip().lower() == "checked"), None)
-    if column is None:
+    if not (column := checked_column(cells)):
         return None
     mark = str(cells[column]).strip().lower().removesuffix(".0")
     require(mark in _YES | _NO, f'{place} has {mark[:30]!r} under "checked". Write yes, or leave it blank.')

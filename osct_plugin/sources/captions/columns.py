@@ -11,8 +11,10 @@ from osct_plugin.notices import warn_counted
 from osct_plugin.sources.captions.cells import (
     ANSWER_NAMES,
     FILE_NAMES,
+    OWN_COLUMNS,
     TEXT_NAMES,
     URL_NAMES,
+    checked_column,
     field_at,
     is_checked,
     named,
@@ -30,7 +32,7 @@ from osct_plugin.sources.image_names import is_photo, portable
 logger = logging.getLogger(__name__)
 
 GENERAL_IDS = ("id uid studyid caseid",)
-_IDS = ("imageid", "cocoid", "imgid photoid")
+IDS = ("imageid", "cocoid", "imgid photoid")
 _LAST_RESORT = (*GENERAL_IDS, "name")
 _PREDICTED = (
     "prediction predictions pred predictedcaption hypothesis hypotheses generated generatedcaption output "
@@ -69,7 +71,11 @@ def read_records(records: Sequence[Record], place: str, chosen: Columns) -> list
         )
         return rows
     logger.info(f"{place}: {count:,} of {len(rows):,} rows are checked, and only those count as captioned.")
-    return [row if mark else row._replace(captions=[]) for row, mark in zip(rows, marks, strict=True)]
+    column = checked_column(name for row in rows for name in row.fields) or ""
+    return [
+        row if mark else row._replace(captions=[], fields={**row.fields, column: ""})
+        for row, mark in zip(rows, marks, strict=True)
+    ]
 
 
 def text_columns(names: Sequence[str], chosen: Columns) -> list[str]:
@@ -82,7 +88,7 @@ def text_columns(names: Sequence[str], chosen: Columns) -> list[str]:
 
 def is_header(names: Sequence[str], chosen: Columns) -> bool:
     """Whether these name an image column, and a text column if one is needed."""
-    usual = (*_IDS, *FILE_NAMES, *_LAST_RESORT, *URL_NAMES)
+    usual = (*IDS, *FILE_NAMES, *_LAST_RESORT, *URL_NAMES)
     images = named(names, [plain(chosen.image)]) if chosen.image else named(names, usual, numbered=True)
     return bool(images and (text_columns(names, chosen) or not chosen.needs_texts))
 
@@ -118,11 +124,14 @@ def _find_layout(records: Sequence[Record], place: str, chosen: Columns) -> Layo
         )
         return found[0] if found else None
 
-    texts = text_columns(names, chosen)
+    # What `osct caption` has carried over from a table may have names that would otherwise win.
+    is_own = {*OWN_COLUMNS} <= {*names} and not (chosen.image or chosen.text)
+    texts = ["caption"] if is_own else text_columns(names, chosen)
     if not (texts or chosen.text):
         texts = [name for name in names if _holds_texts(records, name)]
     split = named(names, [plain(chosen.split)] if chosen.split else _SPLITS)
     files, urls, ids = _image_columns(records, names, texts, place, chosen.image)
+    files = ["image"] if is_own else files
     if not ((texts or not (chosen.needs_texts or chosen.text)) and (files or urls or ids)):
         raise no_layout(names, chosen, place)
     if chosen.split and not split:
@@ -140,7 +149,9 @@ def _find_layout(records: Sequence[Record], place: str, chosen: Columns) -> Layo
             "%s: images and captions are read from %s, and not %s.", place, *map(_listed, (taken, others))
         )
     key, split_column = only(ids, "image", "--image-column"), only(split, "split", "--split-column")
-    return Layout(texts, files, urls, key, split_column, next(iter(studies), None), chosen.needs_texts)
+    return Layout(
+        texts, files, urls, key, split_column, next(iter(studies), None), chosen.needs_texts, is_own
+    )
 
 
 def _image_columns(
@@ -150,7 +161,7 @@ def _image_columns(
     if flag:
         return named(names, [plain(flag)]), [], []
     files = named(names, FILE_NAMES, numbered=True)
-    urls, ids, general = named(names, URL_NAMES)[:1], named(names, _IDS), named(names, _LAST_RESORT)
+    urls, ids, general = named(names, URL_NAMES)[:1], named(names, IDS), named(names, _LAST_RESORT)
     studies = named(names, GENERAL_IDS)
     if files and studies and not ids and _describes_images(records, files[0], studies[0], place):
         files = []

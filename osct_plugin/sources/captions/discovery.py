@@ -183,7 +183,8 @@ def _file_rows(path: Path, source: Path, chosen: Columns) -> Iterator[Row]:
             files = [f"{folder}/{clean(file).removeprefix(f'{folder}/')}" for file in row.files]
             named_by_files = row.id == "+".join(row.files)
             rows[number] = row._replace(files=files, id="+".join(files) if named_by_files else row.id)
-    if any(row.split for row in rows):
+    # The name of a file of drafts, such as drafts_test.csv, says nothing of splits.
+    if any(row.split or {"doubt", "error"} <= row.fields.keys() for row in rows):
         return iter(rows)
     listed, ids = list(_split_lists(path.parent)), {clean(row.id) for row in rows}
     if listed and not ids & {clean(row.id) for row in listed}:

@@ -9,6 +9,7 @@ from osct_plugin.sources.captions.cells import (
     TEXT_NAMES,
     as_id,
     is_flagged,
+    is_printed,
     named,
     parsed,
     photos_in,
@@ -17,7 +18,7 @@ from osct_plugin.sources.captions.cells import (
 )
 from osct_plugin.sources.captions.embedded import is_embedded
 from osct_plugin.sources.captions.record import Row
-from osct_plugin.sources.example import split_named
+from osct_plugin.sources.example import SPLIT_NAMES, split_named
 
 
 class Record(NamedTuple):
@@ -46,14 +47,22 @@ class Layout:
     split: str | None
     study: str | None
     needs_texts: bool
+    is_own: bool
+    """Whether `osct caption` wrote it, so that a caption is plain text, and a plain cell is one name."""
 
     def row(self, record: Record) -> Row:
         place, cells, listed_split = record
         files = record.photos(self.files) or record.photos(self.urls)
+        if self.is_own and isinstance(cells.get("image"), str) and not is_printed(cells["image"]):
+            files = [cells["image"]]
         key = "+".join(name[-32:] if is_embedded(name) else name for name in files)
         own_split = cells.get(self.split) if self.split else None
         split = listed_split if own_split in (None, "") else str(own_split)
-        values = [parsed(cells[name], place) for name in self.texts if name in cells]
+        if not self.needs_texts and str(split).lower() not in SPLIT_NAMES:
+            split = None
+        values = [cells[name] for name in self.texts if name in cells]
+        is_plain = self.is_own and all(isinstance(value, str) for value in values)
+        values = values if is_plain else [parsed(value, place) for value in values]
         if self.needs_texts and not (values or (split and split_named(split, place) == "test")):
             raise UserError(f'{place} has no "{self.texts[0]}". Mend or remove it.')
         # Among caption_1 to caption_5, an empty one is just an image with fewer.
@@ -66,7 +75,7 @@ class Layout:
         return Row(
             place,
             as_id(cells.get(self.id), place) if self.id else key,
-            [text for value in values for text in texts_in(value, place)],
+            values if is_plain else [text for value in values for text in texts_in(value, place)],
             files,
             split,
             {name: cell for name, cell in cells.items() if name not in used or isinstance(cell, dict)},
