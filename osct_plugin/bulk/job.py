@@ -52,6 +52,7 @@ class Captioning:
         unpacked = Path(f"{options.out}.photos") if options.out else scratch
         self.inputs = Inputs(options, self._model.takes_photos, unpacked)
         self._items = self.inputs.items
+        self._model.check_fields(self._items, "Give the photos as a table that has it.")
         self._shard = range(options.shard_id, len(self._items), options.num_shards)
         if options.sidecars:
             check_sidecars(self._items)

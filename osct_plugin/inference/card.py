@@ -8,6 +8,7 @@ from typing import Any
 from osct_plugin.vision import captioners
 from osct_plugin.vision.origins import is_folder
 from osct_plugin.vision.photos import upright_rgb
+from osct_plugin.vision.prompts import Prompt, filled
 
 CARD = "README.md"
 MARK = "tags:\n- osct\n"
@@ -25,7 +26,7 @@ The base model's licence applies.
 {notes}It was tuned on this one prompt, with each photo as one upright view, so ask it the same way:
 
 ```python
-import numpy as np
+{standard}import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 {imports}
 
@@ -35,7 +36,8 @@ from PIL import Image, ImageFilter, ImageOps
 folder = "."
 processor = AutoProcessor.from_pretrained(folder)
 {loading}
-messages = [{{"role": "user", "content": [{{"type": "image"}}, {{"type": "text", "text": {prompt!r}}}]}}]
+prompt = {prompt}
+messages = [{{"role": "user", "content": [{{"type": "image"}}, {{"type": "text", "text": prompt}}]}}]
 text = processor.apply_chat_template(messages, add_generation_prompt=True)
 photo = upright_rgb(Image.open("photo.jpg"))
 inputs = processor(text=text, images=[photo], return_tensors="pt"{options})
@@ -64,13 +66,16 @@ def card_of(state: dict[str, Any], prompt: str, processor: Any, is_merged: bool)
     """Take a checkpoint's `task_state`."""
     base, start = state["extractor"], processor.tokenizer.bos_token
     has_start = bool(start) and captioners.chat(processor, prompt, 1).startswith(start)
+    names = Prompt(prompt, processor.tokenizer).names if state["osct_format"] >= 3 else []
+    fields = {name: f"The photo's {name}" for name in names}
     return _CARD.format(
         base=Path(base["name"]).name if is_folder(base) else base["name"],
         mark=MARK,
         revision=base["revision"],
         notes="".join(f"{note}\n\n" for note in _notes(state)),
-        opening=_source_of(upright_rgb),
-        prompt=prompt,
+        standard="import re\nfrom typing import Any\n\n" * bool(fields),
+        opening="\n\n".join(map(_source_of, [upright_rgb, *[filled] * bool(fields)])),
+        prompt=f"filled({prompt!r}, {fields}, processor.tokenizer)" if fields else repr(prompt),
         options=", add_special_tokens=False" * has_start,
         **(_MERGED if is_merged else _ADAPTER),
     )
@@ -97,6 +102,8 @@ def _notes(state: dict[str, Any]) -> list[str]:
 
 
 def _source_of(function: Callable[..., Any]) -> str:
-    """With the functions that it calls."""
+    """With the functions that it calls, and its constants."""
+    source, known = inspect.getsource(function), function.__globals__
+    constants = "".join(f"{name} = {known[name]!r}\n" for name in known if name.isupper() and name in source)
     called = filter(inspect.isfunction, inspect.getclosurevars(function).globals.values())
-    return "\n\n".join([*map(_source_of, called), inspect.getsource(function)])
+    return "\n\n".join([*filter(None, [constants]), *map(_source_of, called), source])

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from fairseq.dataclass.configs import GenerationConfig
+from fairseq.utils import apply_to_sample
 
 import osct_plugin.register  # noqa: F401
 from osct_plugin.errors import UserError
-from osct_plugin.models.base import Tensors
 from osct_plugin.tasks.checkpoints import vocabulary_of
 from osct_plugin.tasks.generation import DEFAULT_BEAM, DecodingTask, Hypotheses
 from osct_plugin.tasks.prior_options import Constraints, PriorConfig
@@ -35,14 +35,14 @@ class Decoder(DecodingTask):
         self.model = self.restore_model(checkpoint).to(self._device).eval()
 
     def search(
-        self, net_input: Tensors, beam: int = DEFAULT_BEAM, no_repeat: int = 0, count: int = 1
+        self, net_input: dict[str, Any], beam: int = DEFAULT_BEAM, no_repeat: int = 0, count: int = 1
     ) -> Hypotheses:
         """Each image's texts, the best first: up to `beam`, or under consensus up to `count`."""
         options = GenerationConfig(
             beam=beam, nbest=count, max_len_b=self.max_length, no_repeat_ngram_size=no_repeat
         )
         generator = self.build_generator([self.model], options)
-        on_device = {name: part.to(self._device) for name, part in net_input.items()}
+        on_device = apply_to_sample(lambda part: part.to(self._device), net_input)
         return self.inference_step(generator, [self.model], {"net_input": on_device})
 
 

@@ -1,9 +1,9 @@
 """Captions photos, or imported features, with a checkpoint and nothing else."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from osct_plugin.inference.inputs import FeatureReader, Input
 from osct_plugin.inference.judging import Caption, Judge
 from osct_plugin.inference.untuned import names_captioner, untuned_checkpoint
 from osct_plugin.rewards.spec import Term, parse_rerank
-from osct_plugin.sources.example import Example
+from osct_plugin.sources.example import Example, Fields
 from osct_plugin.tasks.checkpoints import open_alone
 from osct_plugin.tasks.dataset import padded_regions
 from osct_plugin.tasks.generation import DEFAULT_BEAM
@@ -103,9 +103,12 @@ class CaptionModel:
         beam: int = DEFAULT_BEAM,
         no_repeat_ngram_size: int = 0,
         rerank: str | None = None,
+        fields: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[str]:
         """The best text for each image, or list of images that go together. A bad one raises `UserError`."""
-        found = self.nbest(images, 1, beam=beam, no_repeat_ngram_size=no_repeat_ngram_size, rerank=rerank)
+        found = self.nbest(
+            images, 1, beam=beam, no_repeat_ngram_size=no_repeat_ngram_size, rerank=rerank, fields=fields
+        )
         return [best.text for (best,) in found]
 
     def nbest(
@@ -116,13 +119,17 @@ class CaptionModel:
         beam: int = DEFAULT_BEAM,
         no_repeat_ngram_size: int = 0,
         rerank: str | None = None,
+        fields: Sequence[Mapping[str, Any]] | None = None,
         doubt: bool = False,
     ) -> list[list[Caption]]:
-        """Up to `count` texts for each image, the best first."""
+        """Up to `count` texts for each image, the best first. `fields` are each one's, for the prompt."""
         if isinstance(images, (str, os.PathLike, Image.Image)) or getattr(images, "ndim", 3) < 3:
             raise TypeError("Give a list of images, as in caption(['photo.jpg']).")
         search, results = Search(count, beam, no_repeat_ngram_size, parse_rerank(rerank), doubt), []
-        for batch in self.batches(map(_as_example, images), search):
+        require(fields is None or len(fields) == len(images), "Give fields a dictionary for each image.")
+        examples = [*map(_as_example, images, fields or repeat({}))]
+        self.check_fields(examples, "Give each image's as fields=.")
+        for batch in self.batches(examples, search):
             for found in batch:
                 if isinstance(found, UserError):
                     raise found
@@ -134,6 +141,10 @@ class CaptionModel:
         """False for a model that was trained on imported features."""
         return self._reader.takes_photos
 
+    def check_fields(self, examples: Sequence[Any], remedy: str) -> None:
+        """Refuse examples without the `fields` that the prompt names, and count those that it will cut."""
+        self._decoder.reads_fields(examples, remedy)
+
     def batches(
         self, examples: Iterable[Example], search: Search
     ) -> Iterator[list[list[Caption] | UserError]]:
@@ -143,7 +154,10 @@ class CaptionModel:
         with memory_explained("captioning", "Lower --beam, or free some, and run again."):
             for batch, read in self._reader.read(iter(lambda: [*islice(remaining, size)], [])):
                 regions = [one for one in read if not isinstance(one, UserError)]
-                texts = iter(self._decode(regions, search) if regions else [])
+                readable = [
+                    one for one, found in zip(batch, read, strict=True) if not isinstance(found, UserError)
+                ]
+                texts = iter(self._decode(regions, readable, search) if regions else [])
                 yield [
                     one
                     if isinstance(one, UserError)
@@ -151,8 +165,15 @@ class CaptionModel:
                     for example, one in zip(batch, read, strict=True)
                 ]
 
-    def _decode(self, regions: list[np.ndarray], search: Search) -> list[list[Caption]]:
-        net_input = padded_regions(regions) | {"reference": torch.zeros(len(regions), 1, dtype=torch.long)}
+    def _decode(
+        self, regions: list[np.ndarray], examples: list[Example], search: Search
+    ) -> list[list[Caption]]:
+        no_text = torch.zeros(len(regions), 1, dtype=torch.long)
+        net_input = {
+            **padded_regions(regions),
+            "reference": no_text,
+            "examples": examples * self._decoder.reads_fields([]),
+        }
         count = search.beam if search.rerank else search.count
         found = self._decoder.search(net_input, search.beam, search.no_repeat_ngram_size, count)
         decode = self._decoder.vocabulary.text
@@ -161,8 +182,10 @@ class CaptionModel:
         ]
 
 
-def _as_example(given: Any) -> Example:
+def _as_example(given: Any, fields: Mapping[str, Any]) -> Example:
     images = given if isinstance(given, (list, tuple)) else [given]
     require(bool(images), "An empty list stands where an image, or a list of them, should.")
     images = [os.fspath(one) if isinstance(one, os.PathLike) else one for one in images]
-    return Example("+".join(one for one in images if isinstance(one, str)), images=images)
+    return Example(
+        "+".join(one for one in images if isinstance(one, str)), images=images, fields=Fields(fields)
+    )

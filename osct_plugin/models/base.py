@@ -1,7 +1,7 @@
 """What every captioner offers to the roll-out, to the losses and to fairseq's beam search."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from osct_plugin import devices
 from osct_plugin.models.layers import mean_of_present, region_projection
 from osct_plugin.models.packing import Packing
 from osct_plugin.priors.base import BANNED_LOGIT
+from osct_plugin.sources.example import Example
 from osct_plugin.text.vocabulary import UNWRITTEN
 
 Tensors = dict[str, Tensor]
@@ -35,7 +36,10 @@ class RegionEncoder(models.FairseqEncoder):
         """
         raise NotImplementedError
 
-    def forward(self, features: Tensor, padding_mask: Tensor, reference: Tensor) -> Tensors:
+    def forward(
+        self, features: Tensor, padding_mask: Tensor, reference: Tensor, examples: Sequence[Example] = ()
+    ) -> Tensors:
+        """Only a model with a prompt reads the `examples`, for their fields."""
         return self.encode(features.to(next(self.parameters()).dtype), ~padding_mask, reference)
 
     def reorder_encoder_out(self, encoder_out: Tensors, new_order: Tensor) -> Tensors:
@@ -63,6 +67,8 @@ class CaptionDecoder(models.FairseqIncrementalDecoder):
     """
 
     banned: Tensor
+    prompt: Any = None
+    """What it is asked, if it is a pretrained model."""
     is_frozen = False
     """Whether all but an adapter is fixed, the output layer too, in a precision that was chosen for it."""
     may_wait = False
@@ -163,9 +169,14 @@ class Captioner(models.FairseqEncoderDecoderModel):
     reads_reference = False
 
     def forward(
-        self, features: Tensor, padding_mask: Tensor, reference: Tensor, prev_output_tokens: Tensor
+        self,
+        features: Tensor,
+        padding_mask: Tensor,
+        reference: Tensor,
+        prev_output_tokens: Tensor,
+        examples: Sequence[Example] = (),
     ) -> tuple[Tensor, Packing | None]:
-        return self.decoder(prev_output_tokens, self.encoder(features, padding_mask, reference))
+        return self.decoder(prev_output_tokens, self.encoder(features, padding_mask, reference, examples))
 
     def context(self, net_input: Tensors) -> Tensors:
         return self.decoder.context(self.encoder.forward_torchscript(net_input))

@@ -1,8 +1,9 @@
 """`pretrained`: the language model of the captioner that made the features, with a LoRA adapter."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -21,9 +22,11 @@ from osct_plugin.models.layers import Linear
 from osct_plugin.models.packing import Packing
 from osct_plugin.options import option
 from osct_plugin.priors.base import BANNED_LOGIT
+from osct_plugin.sources.example import Example
 from osct_plugin.text.vocabulary import END, SPECIAL_SYMBOLS, UNWRITTEN
 from osct_plugin.vision import captioners
 from osct_plugin.vision.origins import Identity, commit_to_load
+from osct_plugin.vision.prompts import Prompt
 
 FIRST_ID = len(SPECIAL_SYMBOLS)
 """The id here of the model's token 0."""
@@ -32,7 +35,8 @@ FIRST_ID = len(SPECIAL_SYMBOLS)
 @dataclass
 class PretrainedConfig(FairseqDataclass):
     prompt: str = option(
-        "Describe the photo in one short sentence.", "what the model is asked, after the images"
+        "Describe the photo in one short sentence.",
+        "what the model is asked, after the images; {column} is a field",
     )
     lora_rank: int = option(8, "rank of the adapter on the query, value and output projections")
 
@@ -61,8 +65,10 @@ def _laid_out(frozen: Tensor) -> Tensor:
 
 
 class RegionsAsTheyAre(RegionEncoder):
-    def forward(self, features: Tensor, padding_mask: Tensor, reference: Tensor) -> Tensors:
-        return {"regions": features, "present": ~padding_mask}
+    def forward(
+        self, features: Tensor, padding_mask: Tensor, reference: Tensor, examples: Sequence[Example] = ()
+    ) -> dict[str, Any]:
+        return {"regions": features, "present": ~padding_mask, "examples": examples}
 
 
 class FrozenHead(nn.Module):
@@ -118,9 +124,10 @@ class PretrainedDecoder(CaptionDecoder):
         self.adapter = nn.ModuleList(add_adapter(model, cfg.lora_rank))
         self._image_token, self._prompt_ids = (
             model.config.image_token_id,
-            cache(partial(captioners.prompt_ids, processor, cfg.prompt)),
+            lru_cache(2**13)(partial(captioners.prompt_ids, processor)),
         )
-        self._regions_an_image = self._prompt_ids(1).count(self._image_token)
+        self.prompt = Prompt(cfg.prompt, processor.tokenizer)
+        self._regions_an_image = self._prompt_ids(cfg.prompt, 1).count(self._image_token)
 
         language_model = self.__dict__["language_model"] = model.get_decoder().eval()
         transformers.AttentionInterface.register(shared_prefix.NAME, shared_prefix.attention)
@@ -145,11 +152,15 @@ class PretrainedDecoder(CaptionDecoder):
         """Become the untuned model."""
         self.adapter.load_state_dict(without_effect(self.adapter.state_dict()))
 
-    def context(self, encoded: Tensors) -> Tensors:
+    def context(self, encoded: dict[str, Any]) -> Tensors:
         """Run the prompt but for its last token, which is each text's first input."""
         regions, device = encoded["regions"], encoded["regions"].device
         counts = encoded["present"].sum(dim=1).tolist()
-        prompts = [torch.tensor(self._prompt_ids(count // self._regions_an_image)) for count in counts]
+        texts = [self.prompt(one.fields) for one in encoded["examples"]] or [self.prompt.text] * len(counts)
+        prompts = [
+            torch.tensor(self._prompt_ids(text, count // self._regions_an_image))
+            for text, count in zip(texts, counts, strict=True)
+        ]
         ids = pad_sequence([prompt[:-1] for prompt in prompts], batch_first=True, padding_value=-1).to(device)
         self._check_window(ids.size(1))
         embedded = self.language_model.get_input_embeddings()(ids.clamp(min=0))
@@ -168,7 +179,7 @@ class PretrainedDecoder(CaptionDecoder):
         return prefix.memory
 
     def _read_each(self, embedded: Tensor, lengths: list[int]) -> Tensors:
-        """Padding one example's images to another's number would cost whole passes of the model."""
+        """Padding one example's prefix to another's length would cost whole passes of the model."""
         memories = [self._read_prefix(embedded[row, None, :length]) for row, length in enumerate(lengths)]
         return {
             name: torch.cat(

@@ -180,6 +180,7 @@ class Job:
             f"Data: {size.photos:,} training photos, with {size.references:,} references of "
             f"{size.mean_length:.0f} tokens on average. Machine: {machine}.",
             *plan.reasons,
+            *kind.check_fields(next(one for one in stages if one.role == "warm_start"), data.examples),
             f"Vocabulary: {len(vocabulary.ids):,} {'sub' * bool(vocabulary.subwords)}words.{features}",
         ]
         if self.earlier and self.earlier.reward and not options.reward:

@@ -1,6 +1,7 @@
 """A kind of model: all that preparing its data and planning its stages must know of it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from osct_plugin.data.options import FOR_PHOTOS, DataOptions
@@ -8,6 +9,7 @@ from osct_plugin.data.source import Source
 from osct_plugin.run import recipes
 from osct_plugin.run.earlier_model import EarlierModel
 from osct_plugin.run.stages import DataSize, Flags, Machine, Stage
+from osct_plugin.sources.example import Example
 from osct_plugin.text.vocabulary import Vocabulary
 from osct_plugin.vision.extractors import ExtractorOptions
 
@@ -67,6 +69,10 @@ class Kind(ABC):
     @abstractmethod
     def seconds_to_decode(self, task: Task) -> float:
         """Roughly, for one held-out example."""
+
+    def check_fields(self, warm_start: Stage, examples: Sequence[Example]) -> list[str]:
+        """Refuse examples that lack what the model reads of them. Gives any notes for the plan."""
+        return []
 
     def title(self, warm_start: Stage) -> str:
         return warm_start.arch

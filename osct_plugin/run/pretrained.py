@@ -1,6 +1,7 @@
 """A pretrained captioner, which brings its own extractor and vocabulary, and learns an adapter."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from osct_plugin.data.options import DataOptions
@@ -10,10 +11,12 @@ from osct_plugin.run import recipes
 from osct_plugin.run.kind import Kind, Task
 from osct_plugin.run.scratch import Scratch
 from osct_plugin.run.stages import FEWEST_UPDATES, OPTIMISER, Machine, Stage
+from osct_plugin.sources.example import Example
 from osct_plugin.text.subwords import SubwordVocabulary
 from osct_plugin.text.vocabulary import Vocabulary
 from osct_plugin.vision import captioners
 from osct_plugin.vision.extractors import ExtractorOptions
+from osct_plugin.vision.prompts import Prompt
 
 ARCH = "pretrained"
 
@@ -49,6 +52,11 @@ class Pretrained(Kind):
         why = f", since {task.data.photos:,} photos are too few to learn from scratch" * self.is_chosen
         adapter = f"the adapter of {self.earlier.path}" if self.earlier else "an adapter"
         return f"the pretrained {self.model}, with {adapter}{why}"
+
+    def check_fields(self, warm_start: Stage, examples: Sequence[Example]) -> list[str]:
+        text = warm_start.flags.get("--prompt") or (self.earlier.settings["prompt"] if self.earlier else "")
+        prompt = Prompt(text, captioners.load_processor(self.model, self.commit).tokenizer)
+        return prompt.check((one.fields for one in examples), "Check --prompt.")
 
     def title(self, warm_start: Stage) -> str:
         return self.model

@@ -141,6 +141,7 @@ class CaptioningTask(DecodingTask):
             scorer,
             training,
             self._references_an_image * training,
+            self.reads_fields(examples),
         )
         self.datasets[split] = dataset
         logger.info(

@@ -43,8 +43,14 @@ class CaptionDataset(FairseqDataset):
         scorer: Reward | None = None,
         training: bool = False,
         references_an_image: int = 0,
+        with_fields: bool = False,
     ) -> None:
-        """With `references_an_image`, an item is an image, with up to that many "targets"."""
+        """With `references_an_image`, an item is an image, with up to that many "targets".
+
+        Args:
+            with_fields: whether the model's input has the "examples" too, for their fields.
+        """
+        self._examples = examples if with_fields else None
         self._references_an_image = references_an_image
         self.split, self.features, self.scorer = split, features, scorer
         self.ids = [example.id for example in examples]
@@ -116,6 +122,7 @@ class CaptionDataset(FairseqDataset):
                 **padded_regions(regions),
                 "reference": target,
                 "prev_output_tokens": _stacked(previous, PAD),
+                **({"examples": [self._examples[row] for row in rows]} if self._examples else {}),
             },
             "target": target,
             "references": self.scorer and self.scorer.batch(rows),

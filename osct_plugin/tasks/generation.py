@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -25,6 +26,7 @@ from osct_plugin.tasks.consensus import ConsensusGenerator
 from osct_plugin.tasks.prior_options import Constraints
 from osct_plugin.text.vocabulary import PAD, Vocabulary
 from osct_plugin.vision.origins import located
+from osct_plugin.vision.prompts import Prompt
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +50,9 @@ class DecodingTask(FairseqTask):
         on_gpu = torch.cuda.is_available() and has_fast_bfloat16(torch.device("cuda"))
         self.frozen_dtype = torch.bfloat16 if on_gpu else torch.float32
         """Of a pretrained model's frozen weights."""
+        self._prompts: list[Prompt] = []
+        self._fills_prompts = data.get("osct_format", 3) >= 3
+        """Before format 3, a model was tuned on its prompt's braces as they stood."""
         self._dictionary = dictionary_of(vocabulary)
         self.decoding: str | None = None
         """As the user has chosen it."""
@@ -64,6 +69,20 @@ class DecodingTask(FairseqTask):
     @property
     def target_dictionary(self) -> Dictionary:
         return self._dictionary
+
+    def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Any:
+        model = super().build_model(cfg, from_checkpoint)
+        prompt = getattr(getattr(model, "decoder", None), "prompt", None)
+        if prompt and prompt.names and self._fills_prompts:
+            self._prompts.append(prompt)
+        return model
+
+    def reads_fields(self, examples: Sequence[Any], remedy: str = "Check --prompt.") -> bool:
+        """Whether its models' prompts name fields. These examples, which have `fields`, must have them."""
+        for prompt in self._prompts:
+            for note in prompt.check((one.fields for one in examples), remedy):
+                logger.warning(note)
+        return bool(self._prompts)
 
     def restore_model(self, checkpoint: dict[str, Any]) -> Any:
         model = self.build_model(OmegaConf.create(checkpoint["cfg"]["model"]), from_checkpoint=True)

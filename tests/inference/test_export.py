@@ -181,7 +181,17 @@ def test_peft_alone_and_the_merged_folder_write_the_greedy_texts(made, tmp_path,
     if family != "llava":
         base, data = save_captioner(tmp_path / "base", family), tmp_path / "data"
         osct("prepare", made.folder / "scenes", "--extractor", base, "--out", data, "--max-length", 8)
-        train(data, tmp_path, "--lr", "2e-2", "--max-update", 2, "--prompt", "A {red} one", arch="pretrained")
+        train(
+            data,
+            tmp_path,
+            "--lr",
+            "2e-2",
+            "--max-update",
+            2,
+            "--prompt",
+            "A {red, blue} one",
+            arch="pretrained",
+        )
         model = tmp_path / "checkpoint_last.pt"
     export(model, tmp_path / "untuned.pt", untuned=True)
     (expected,), (untuned,) = (
