@@ -6,6 +6,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from osct_plugin.vision.captioners import without_video
+
 SPECIAL = [
     "<s>",
     "</s>",
@@ -27,15 +29,19 @@ VISION = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "n
 VISION |= {"image_size": 16, "patch_size": 4}
 
 
-def _tokenizer():
+def _tokenizer(special=SPECIAL, **named):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator([TEXT], trainer)
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="<pad>"
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="<pad>",
+        extra_special_tokens=named,
     )
 
 
@@ -95,4 +101,55 @@ def save_image_text_model(folder):
     ).save_pretrained(folder)
     transformers.SiglipImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_recent_captioner(folder, family):
+    """One whose prefix is no plain tokens. Gemma's window is shorter than its prefix."""
+    torch.manual_seed(0)
+    marks = {"image_token": "<image>", "video_token": "<video>", "context_image_token": "<image>"}
+    for start, end in ("boi", "eoi"), ("start_image", "end_image"), ("vision_start", "vision_end"):
+        marks |= {f"{start}_token": "<start>", f"{end}_token": "<end>"}
+    special = [*SPECIAL, "<video>", "<start>", "<end>"]
+    tokenizer, ids = _tokenizer(special, **marks), {name: special.index(mark) for name, mark in marks.items()}
+    text = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
+    text |= {
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "vocab_size": len(tokenizer) + 3,
+        "initializer_range": 0.1,
+    }
+    text |= {"pad_token_id": 2, "bos_token_id": 0, "eos_token_id": 1}
+    settings, own, image = {"image_token_id": ids["image_token"]}, {"image_seq_length": 4}, "<image>"
+    if family == "gemma3":
+        photos, image = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16}), "<start>"
+        text |= {
+            "sliding_window": 6,
+            "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        }
+        settings |= {"vision_config": VISION, "mm_tokens_per_image": 4}
+    elif family == "internvl":
+        photos = transformers.GotOcr2ImageProcessorPil(size={"height": 16, "width": 16})
+        text |= {"model_type": "qwen2"}
+        settings |= {"vision_config": VISION, "image_seq_length": 4}
+    else:
+        size = {"shortest_edge": 64, "longest_edge": 24 * 24}
+        photos, own = transformers.Qwen2VLImageProcessorPil(size=size, patch_size=4), {}
+        text |= {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
+        vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "patch_size": 4}
+        vision |= {"out_hidden_size": 32, "initializer_range": 0.1}
+        vision |= {"deepstack_visual_indexes": [0, 1]} if family == "qwen3_vl" else {"window_size": 16}
+        settings |= {
+            f"{name}_id": ids[name] for name in ("video_token", "vision_start_token", "vision_end_token")
+        }
+        settings, image = settings | {"vision_config": vision}, "<start><image><end>"
+    config = transformers.AutoConfig.for_model(family, text_config=text, **settings)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    if family == "gemma3":
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+    model.save_pretrained(folder)
+    processor = without_video(transformers.PROCESSOR_MAPPING[type(config)])
+    processor(photos, tokenizer, chat_template=TEMPLATE.replace("<image>", image), **own).save_pretrained(
+        folder
+    )
     return folder

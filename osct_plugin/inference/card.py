@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from osct_plugin.vision import captioners
+from osct_plugin.vision import captioners, views
 from osct_plugin.vision.origins import is_folder
 from osct_plugin.vision.photos import upright_rgb
 from osct_plugin.vision.prompts import Prompt, filled
@@ -39,7 +39,7 @@ processor = AutoProcessor.from_pretrained(folder)
 prompt = {prompt}
 messages = [{{"role": "user", "content": [{{"type": "image"}}, {{"type": "text", "text": prompt}}]}}]
 text = processor.apply_chat_template(messages, add_generation_prompt=True)
-photo = upright_rgb(Image.open("photo.jpg"))
+photo = upright_rgb(Image.open("photo.jpg")){squeeze}
 inputs = processor(text=text, images=[photo], return_tensors="pt"{options})
 output = model.generate(**inputs)
 print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip())
@@ -68,15 +68,20 @@ def card_of(state: dict[str, Any], prompt: str, processor: Any, is_merged: bool)
     has_start = bool(start) and captioners.chat(processor, prompt, 1).startswith(start)
     names = Prompt(prompt, processor.tokenizer).names if state["osct_format"] >= 3 else []
     fields = {name: f"The photo's {name}" for name in names}
+    photos = processor.image_processor
+    side = views.square_of(photos)
     return _CARD.format(
         base=Path(base["name"]).name if is_folder(base) else base["name"],
         mark=MARK,
         revision=base["revision"],
         notes="".join(f"{note}\n\n" for note in _notes(state)),
         standard="import re\nfrom typing import Any\n\n" * bool(fields),
-        opening="\n\n".join(map(_source_of, [upright_rgb, *[filled] * bool(fields)])),
+        opening=_source_of(upright_rgb) + f"\n\n{_source_of(filled)}" * bool(fields),
         prompt=f"filled({prompt!r}, {fields}, processor.tokenizer)" if fields else repr(prompt),
-        options=", add_special_tokens=False" * has_start,
+        squeeze=f".resize(({side}, {side}))" if side else "",
+        options="".join(
+            f", {name}=False" for name in [*["add_special_tokens"] * has_start, *views.options_of(photos)]
+        ),
         **(_MERGED if is_merged else _ADAPTER),
     )
 

@@ -10,6 +10,7 @@ import torch
 from fairseq.data import Dictionary
 from fairseq.dataclass import FairseqDataclass
 from fairseq.models import register_model
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
@@ -20,16 +21,18 @@ from osct_plugin.models import shared_prefix
 from osct_plugin.models.base import CaptionDecoder, Captioner, RegionEncoder, Tensors
 from osct_plugin.models.layers import Linear
 from osct_plugin.models.packing import Packing
+from osct_plugin.models.prefixes import OwnPrefix, PlainPrefix
 from osct_plugin.options import option
 from osct_plugin.priors.base import BANNED_LOGIT
 from osct_plugin.sources.example import Example
 from osct_plugin.text.vocabulary import END, SPECIAL_SYMBOLS, UNWRITTEN
-from osct_plugin.vision import captioners
+from osct_plugin.vision import captioners, views
 from osct_plugin.vision.origins import Identity, commit_to_load
 from osct_plugin.vision.prompts import Prompt
 
 FIRST_ID = len(SPECIAL_SYMBOLS)
 """The id here of the model's token 0."""
+_TRIAL_PROMPT = "What is it?"
 
 
 @dataclass
@@ -62,6 +65,18 @@ def without_effect(adapter: Tensors) -> Tensors:
 
 def _laid_out(frozen: Tensor) -> Tensor:
     return devices.by_columns(frozen) if frozen.dtype == torch.float32 else frozen
+
+
+@torch.no_grad()
+def _probe(model: Any, processor: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """A photo's regions, an answer's tokens, and the logits that the model's own code has before each."""
+    photo = Image.radial_gradient("L").convert("RGB")
+    asked, whole = (
+        captioners.inputs_of(processor, _TRIAL_PROMPT, [photo], one) for one in (None, "A grey disc")
+    )
+    start, pixels = asked["input_ids"].size(1), whole.pop("pixel_values").to(model.dtype)
+    logits = model(**whole, pixel_values=pixels, use_cache=False).logits[0, start - 1 : -1]
+    return views.regions_of(model, pixels, whole.get(views.GRID))[0], whole["input_ids"][0, start:], logits
 
 
 class RegionsAsTheyAre(RegionEncoder):
@@ -106,8 +121,6 @@ class PretrainedDecoder(CaptionDecoder):
         dictionary: Dictionary,
         max_length: int,
     ) -> None:
-        import transformers
-
         name = extractor["name"]
         captioners.check_prompt(name, cfg.prompt, commit_to_load(name, extractor.get("revision")))
         model, processor = (
@@ -121,22 +134,36 @@ class PretrainedDecoder(CaptionDecoder):
             f"--arch pretrained needs the vocabulary of {name}. Prepare without --vocabulary.",
         )
         super().__init__(dictionary, max_length, head)
-        self.adapter = nn.ModuleList(add_adapter(model, cfg.lora_rank))
-        self._image_token, self._prompt_ids = (
-            model.config.image_token_id,
-            lru_cache(2**13)(partial(captioners.prompt_ids, processor)),
-        )
+        self._prompt_inputs = lru_cache(2**13)(partial(captioners.prompt_inputs, processor))
         self.prompt = Prompt(cfg.prompt, processor.tokenizer)
-        self._regions_an_image = self._prompt_ids(cfg.prompt, 1).count(self._image_token)
+        self._regions_an_image = int(
+            (self._prompt_inputs("?", 1)["input_ids"] == model.config.image_token_id).sum()
+        )
+        is_plain = model.config.model_type in captioners.PLAIN_FAMILIES
+        probe = None if is_plain else _probe(model, processor)
 
+        self.adapter = nn.ModuleList(add_adapter(model, cfg.lora_rank))
+        self._read_prefix = (PlainPrefix if is_plain else OwnPrefix)(model, max_length)
         language_model = self.__dict__["language_model"] = model.get_decoder().eval()
-        transformers.AttentionInterface.register(shared_prefix.NAME, shared_prefix.attention)
-        language_model.set_attn_implementation(shared_prefix.NAME)
+        shared_prefix.install(language_model)
         for layer in language_model.modules():
             if type(layer) is nn.Linear and not layer.weight.requires_grad:
                 # The same maths, through `devices.linear`.
                 layer.__class__ = Linear
                 layer.weight.data = _laid_out(layer.weight.data)
+        if probe:
+            require(
+                self._agrees_with(*probe),
+                f"osct cannot train {name}: on a trial photo, our logits are not the model's own.",
+            )
+
+    @torch.no_grad()
+    def _agrees_with(self, regions: Tensor, answer: Tensor, logits: Tensor) -> bool:
+        context, words = self._context([_TRIAL_PROMPT], [regions]), FIRST_ID + answer.view(1, 1, -1)
+        hidden = self.hidden_states(words, context, Packing(words.shape))
+        ours = functional.linear(hidden.to(logits.dtype), self.output.weight[FIRST_ID:])
+        tolerance = 1e-3 if logits.dtype == torch.float32 else 0.1
+        return bool((ours - logits).float().norm() <= tolerance * logits.float().norm())
 
     def _apply(self, function: Any, recurse: bool = True) -> Any:
         """Moving this module to a device moves the frozen weights too."""
@@ -153,39 +180,22 @@ class PretrainedDecoder(CaptionDecoder):
         self.adapter.load_state_dict(without_effect(self.adapter.state_dict()))
 
     def context(self, encoded: dict[str, Any]) -> Tensors:
-        """Run the prompt but for its last token, which is each text's first input."""
-        regions, device = encoded["regions"], encoded["regions"].device
         counts = encoded["present"].sum(dim=1).tolist()
         texts = [self.prompt(one.fields) for one in encoded["examples"]] or [self.prompt.text] * len(counts)
-        prompts = [
-            torch.tensor(self._prompt_ids(text, count // self._regions_an_image))
-            for text, count in zip(texts, counts, strict=True)
-        ]
-        ids = pad_sequence([prompt[:-1] for prompt in prompts], batch_first=True, padding_value=-1).to(device)
-        self._check_window(ids.size(1))
-        embedded = self.language_model.get_input_embeddings()(ids.clamp(min=0))
-        embedded = embedded.masked_scatter(
-            (ids == self._image_token).unsqueeze(2), regions[encoded["present"]].to(embedded.dtype)
+        return self._context(
+            texts, [one[:count] for one, count in zip(encoded["regions"], counts, strict=True)]
         )
-        lengths = [len(prompt) - 1 for prompt in prompts]
-        memory = self._read_prefix(embedded) if len({*lengths}) == 1 else self._read_each(embedded, lengths)
-        first = torch.stack([prompt[-1] for prompt in prompts]).to(device)
-        return memory | {"present": ids >= 0, "first": first}
 
-    def _read_prefix(self, embedded: Tensor) -> Tensors:
-        """Each layer's keys and values (examples, heads, length, head width)."""
-        prefix = shared_prefix.PrefixPass()
-        self.language_model(inputs_embeds=embedded, use_cache=False, osct=prefix)
-        return prefix.memory
-
-    def _read_each(self, embedded: Tensor, lengths: list[int]) -> Tensors:
-        """Padding one example's prefix to another's length would cost whole passes of the model."""
-        memories = [self._read_prefix(embedded[row, None, :length]) for row, length in enumerate(lengths)]
-        return {
-            name: torch.cat(
-                [functional.pad(one[name], (0, 0, 0, max(lengths) - one[name].size(2))) for one in memories]
-            )
-            for name in memories[0]
+    def _context(self, texts: Sequence[str], regions: Sequence[Tensor]) -> Tensors:
+        """Run each prompt but for its last token, which is each text's first input."""
+        images, device = [len(one) // self._regions_an_image for one in regions], regions[0].device
+        prompts = [*map(self._prompt_inputs, texts, images)]
+        ids = [prompt["input_ids"][0] for prompt in prompts]
+        present = pad_sequence([torch.ones_like(one[1:], dtype=torch.bool) for one in ids], batch_first=True)
+        first = torch.stack([one[-1] for one in ids])
+        return self._read_prefix(prompts, regions) | {
+            "present": present.to(device),
+            "first": first.to(device),
         }
 
     def teacher_forced(self, previous: Tensor, context: Tensors, packing: Packing) -> Tensor:
@@ -210,20 +220,11 @@ class PretrainedDecoder(CaptionDecoder):
             previous == END, context["first"].view(-1, 1, 1), (previous - FIRST_ID).clamp(min=0)
         )
         steps = text.position + torch.arange(previous.size(2), device=previous.device)
-        positions = (context["present"].sum(dim=1).view(-1, 1, 1) + steps).expand_as(previous)
+        positions = (context["position"].view(-1, 1, 1) + steps).expand_as(previous)
         output = self.language_model(
             input_ids=pack(ids)[None], position_ids=pack(positions)[None], use_cache=False, osct=text
         )
         return output.last_hidden_state[0]
-
-    def _check_window(self, prefix_length: int) -> None:
-        settings = self.language_model.config
-        window = getattr(settings, "sliding_window", None) or settings.max_position_embeddings
-        require(
-            prefix_length + self.max_length <= window,
-            f"An example's images, prompt and text take {prefix_length + self.max_length:,} tokens, "
-            f"and the model reads {window:,}. Give it fewer images, or lower --max-length.",
-        )
 
 
 @register_model("pretrained", dataclass=PretrainedConfig)

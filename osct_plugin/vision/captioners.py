@@ -1,6 +1,7 @@
 """Pretrained captioners, as transformers has them. Their vision side is an extractor."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
@@ -12,12 +13,14 @@ from PIL import Image
 
 from osct_plugin.errors import UserError, require, some_of
 from osct_plugin.sources.regions import check_revision
+from osct_plugin.vision import views
 from osct_plugin.vision.origins import OF_FOLDER, Identity, commit_to_load, place_of
 from osct_plugin.vision.vision_models import hub_commit, transformers_quiet
 
-FAMILIES = ("idefics3", "smolvlm", "llava")
+PLAIN_FAMILIES = ("idefics3", "smolvlm", "llava")
 LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3")
-"""Those that read an image as plain tokens under causal attention, which sharing a prefix depends on."""
+"""Over these, those families read an image as plain tokens under causal attention."""
+FAMILIES = (*PLAIN_FAMILIES, "qwen2_5_vl", "qwen3_vl", "gemma3", "internvl")
 
 
 @transformers_quiet()
@@ -52,13 +55,13 @@ def load_config(name: str, commit: str | None = None) -> Any:
         )
     except (OSError, ValueError) as error:
         raise _unreachable(name, error) from error
-    if config and config.text_config.model_type not in LANGUAGE_MODELS:
+    if config and kind in PLAIN_FAMILIES and config.text_config.model_type not in LANGUAGE_MODELS:
         kind = f"{kind} over {config.text_config.model_type}"
     elif config:
         return config
     raise UserError(
         f"osct cannot train {name}, which is of the kind {kind}. It takes {', '.join(FAMILIES)} models, "
-        f"over {', '.join(LANGUAGE_MODELS)}, and never runs a model's own code."
+        f"the first three over {', '.join(LANGUAGE_MODELS)}, and never runs a model's own code."
     )
 
 
@@ -69,8 +72,10 @@ def load_processor(name: str, commit: str | None = None, crops: bool = False) ->
     import transformers
 
     # SmolVLM2's own processor is Idefics3's with video added, and for that it needs torchvision.
-    is_smolvlm2 = load_config(name, commit).model_type == "smolvlm"
-    loader = transformers.Idefics3Processor if is_smolvlm2 else transformers.AutoProcessor
+    config = load_config(name, commit)
+    loader = transformers.Idefics3Processor if config.model_type == "smolvlm" else transformers.AutoProcessor
+    if config.model_type not in PLAIN_FAMILIES and not transformers.is_torchvision_available():
+        loader = without_video(transformers.PROCESSOR_MAPPING[type(config)])
     try:
         processor = loader.from_pretrained(name, revision=commit, trust_remote_code=False)
     except ImportError as error:
@@ -80,13 +85,15 @@ def load_processor(name: str, commit: str | None = None, crops: bool = False) ->
     require(
         bool(getattr(processor, "chat_template", None)), f"osct cannot train {name}: it has no chat template."
     )
-    photos = processor.image_processor
-    if getattr(photos, "do_image_splitting", None) is not None:
-        # One view of the whole photo. The tiles would cost 17 times as much.
-        photos.do_image_splitting, photos.size = False, photos.max_image_size
-    if getattr(photos, "do_center_crop", None) and not (crops or getattr(photos, "do_pad", None)):
-        photos.do_center_crop, photos.size = False, photos.crop_size
+    views.show_whole(processor.image_processor, crops)
     return processor
+
+
+def without_video(processor: Any) -> Any:
+    """A class of processor, less the part that needs torchvision."""
+    parts = [name for name in processor.get_attributes() if name != "video_processor"]
+    own = {"get_attributes": classmethod(lambda _: parts), "__module__": processor.__module__}
+    return type(processor.__name__, (processor,), own)
 
 
 def new_identity(name: str, commit: str | None = None) -> Identity:
@@ -176,13 +183,22 @@ def check_prompt(name: str, prompt: str, commit: str | None = None) -> None:
     )
 
 
-def prompt_ids(processor: Any, prompt: str, images: int) -> list[int]:
-    """All that comes before the answer, with a placeholder token for each region."""
-    photos = [Image.new("RGB", (64, 64), "grey")] * images
-    text = chat(processor, prompt, images)
-    # A template that writes the start token must not get a second one.
-    has_start = bool(processor.tokenizer.bos_token) and text.startswith(processor.tokenizer.bos_token)
-    return list(processor(text=[text], images=[photos], add_special_tokens=not has_start)["input_ids"][0])
+def inputs_of(processor: Any, prompt: str, photos: Sequence[Image.Image], answer: str | None = None) -> Any:
+    text, start = chat(processor, prompt, len(photos), answer), processor.tokenizer.bos_token
+    return processor(
+        text=[text],
+        images=[[views.squeezed(processor.image_processor, photo) for photo in photos]],
+        # A template that writes the start token must not get a second one.
+        add_special_tokens=not (start and text.startswith(start)),
+        return_tensors="pt",
+        **views.options_of(processor.image_processor),
+    )
+
+
+def prompt_inputs(processor: Any, prompt: str, images: int) -> dict[str, torch.Tensor]:
+    """All that comes before the answer, with a placeholder token for each region, and without the pixels."""
+    inputs = inputs_of(processor, prompt, [Image.new("RGB", (64, 64), "grey")] * images)
+    return {name: part for name, part in inputs.items() if not name.startswith("pixel_")}
 
 
 def answer_tokenizer(name: str, commit: str | None = None) -> str:

@@ -19,16 +19,14 @@ from osct_plugin import limits
 from osct_plugin.devices import has_fast_bfloat16
 from osct_plugin.errors import UserError, require
 from osct_plugin.sources.regions import FeatureSource, Regions, check_revision, check_shape, joined_regions
-from osct_plugin.vision import captioners, eight_bits
-from osct_plugin.vision.origins import commit_to_load, located, moved, place_of
+from osct_plugin.vision import captioners
+from osct_plugin.vision.origins import commit_to_load, located, place_of
 from osct_plugin.vision.photos import load_photo, pixels_of
 from osct_plugin.vision.vision_models import load_vision_model, revision_of
 
 DEFAULT_MODEL = "facebook/dinov2-small"
 BATCH_SIZE = 16
 NATIVE = "native"
-NARROWEST_TO_HURRY = 256
-"""A narrower vision tower gains no time from a lower precision."""
 
 
 @dataclass(frozen=True)
@@ -120,12 +118,14 @@ def build_extractor(options: ExtractorOptions) -> Extractor:
         return Patches(options)
     recorded, commit = options.recorded, commit_to_load(options.name, options.revision)
     if recorded.get("captioner") if recorded else captioners.is_captioner(options.name, options.image_size):
+        from osct_plugin.vision.captioner_vision import CaptionerVision
+
         return CaptionerVision(options, commit)
     model, processor, detects = load_vision_model(options.name, commit)
     return (Detector if detects else Grid)(options, model, processor, commit or revision_of(model))
 
 
-def _refuse(options: ExtractorOptions, kind: str, *names: str) -> None:
+def refuse(options: ExtractorOptions, kind: str, *names: str) -> None:
     for name in names:
         require(getattr(options, name) is None, f"{options.name} gives {kind}, so leave out --{name}.")
 
@@ -134,7 +134,7 @@ class Patches(Extractor):
     """Raw pixels, a region for each cell of a grid."""
 
     def __init__(self, options: ExtractorOptions) -> None:
-        _refuse(options, "raw pixels", "pooling", "regions")
+        refuse(options, "raw pixels", "pooling", "regions")
         self._grid = options.grid or 3
         size = options.image_size or 8 * self._grid
         if isinstance(size, str) or size % self._grid:
@@ -219,7 +219,7 @@ class Grid(Network):
 
     def __init__(self, options: ExtractorOptions, model: Any, processor: Any, revision: str) -> None:
         super().__init__(options, model, processor, revision)
-        _refuse(options, "a grid", "regions")
+        refuse(options, "a grid", "regions")
         self.identity["grid"] = options.grid or 3
         if options.pooling in ("max", "summary"):
             self.identity["pooling"] = options.pooling
@@ -256,7 +256,7 @@ class Detector(Network):
 
     def __init__(self, options: ExtractorOptions, model: Any, processor: Any, revision: str) -> None:
         super().__init__(options, model, processor, revision)
-        _refuse(options, "detected regions", "grid", "pooling")
+        refuse(options, "detected regions", "grid", "pooling")
         queries = getattr(model.config, "num_queries", 0)
         require(queries > 0, f"{options.name} is no detector of DETR's kind. Try facebook/detr-resnet-50.")
         self.identity["regions"] = options.regions or min(50, queries)
@@ -271,50 +271,3 @@ class Detector(Network):
         centre, extent = found.pred_boxes.float().take_along_dim(surest, dim=1).chunk(2, dim=2)
         boxes = torch.cat([centre - extent / 2, centre + extent / 2], dim=2).clamp(0, 1)
         return found.last_hidden_state.float().take_along_dim(surest, dim=1), boxes
-
-
-class CaptionerVision(Extractor):
-    """A pretrained captioner's vision tower and connector, whose regions are its language model's inputs."""
-
-    def __init__(self, options: ExtractorOptions, commit: str | None) -> None:
-        _refuse(options, "its own regions", "grid", "pooling", "regions")
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        width = captioners.load_config(options.name, commit).vision_config.hidden_size
-        hurries = options.precision == "quickest" and width >= NARROWEST_TO_HURRY
-        if self._device.type == "cuda":
-            halved = options.precision != "float32"
-        else:
-            halved = hurries or options.precision == "auto"
-        dtype = torch.bfloat16 if halved and has_fast_bfloat16(self._device) else torch.float32
-        if options.recorded:
-            self.identity = moved(options.recorded, options.name)
-        else:
-            self.identity = captioners.new_identity(options.name, commit)
-        processor = captioners.recorded_processor(self.identity)
-        model = captioners.recorded_model(self.identity, dtype)
-        if not options.recorded:
-            self.identity["end_token"] = captioners.end_token(model, processor)
-        # The language model is most of the weights, and has no part in this.
-        unused = model.get_decoder(), model.get_output_embeddings()
-        for path in [path for path, module in model.named_modules() if module in unused]:
-            model.set_submodule(path, torch.nn.Identity())
-        self._processor, self._model = processor.image_processor, model.to(self._device)
-        if hurries and (self._device.type, dtype) == ("cpu", torch.float32) and eight_bits.are_fast():
-            eight_bits.convert(model.get_encoder(modality="image"))
-
-    @property
-    def side(self) -> int:
-        return self._model.config.vision_config.image_size
-
-    def view(self, photo: Image.Image) -> tuple[np.ndarray, tuple[int, int]]:
-        return self._processor(images=[photo], return_tensors="np")["pixel_values"][0], photo.size
-
-    def __call__(self, pixels: Tensor) -> tuple[Tensor, None]:
-        # One at a time, since each is a thousand patches, and a batch would only take more memory.
-        photos = pixels.to(self._device, self._model.dtype).split(
-            1 if self._device.type == "cpu" else BATCH_SIZE
-        )
-        regions = [
-            one for part in photos for one in self._model.get_image_features(pixel_values=part).pooler_output
-        ]
-        return torch.stack(regions).float(), None

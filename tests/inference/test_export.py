@@ -81,7 +81,7 @@ def test_the_cards_code_shows_the_model_the_whole_photo_as_osct_does(made, tmp_p
     )
     squeezed = extractor.view(photo.resize((16, 16), Image.Resampling.BICUBIC))[0]
     np.testing.assert_allclose(extractor.view(photo)[0], squeezed, atol=1e-5)
-    np.testing.assert_allclose(names["inputs"]["pixel_values"][0], squeezed, atol=1e-5)
+    np.testing.assert_allclose(names["inputs"]["pixel_values"], squeezed, atol=1e-5)
 
 
 def test_an_older_model_keeps_its_crop_and_its_end_token(made):

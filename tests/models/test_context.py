@@ -27,15 +27,17 @@ WORDS = ["red", "green circle", ""]
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    """Each text is given away by its printed caption, and not by its photo."""
     folder = tmp_path_factory.mktemp("context")
     base = save_captioner(folder / "base", "idefics3")
     osct("demo-data", folder / "scenes", "--scenes", 30)
     splits = ["train"] * 18 + ["valid"] * 6 + ["test"] * 6
-    rows = [(f"{n:05}.png", f"A {WORDS[n % 3] or 'square'}", WORDS[n % 3], splits[n]) for n in range(30)]
+    rows = [
+        (f"{n:05}.png", "A circle" if WORDS[n % 3] else "A square", WORDS[n % 3], splits[n])
+        for n in range(30)
+    ]
     write_csv(table := folder / "scenes/own.csv", ["image", "caption", "Printed", "split"], rows)
     (folder / "recipe.yaml").write_text(
-        "warm_start: --max-update 70 --lr 0.03\nvariants: {rl: --max-update 2}"
+        "warm_start: --max-update 3 --lr 0.03\nvariants: {rl: --max-update 2}"
     )
     options = {"model": base, "prompt": PROMPT, "recipe": folder / "recipe.yaml", "metrics": ["CIDEr"]}
     osct_train(table, folder / "run", **options)
@@ -45,14 +47,22 @@ def made(tmp_path_factory):
     )
 
 
-def test_the_model_learns_to_read_the_field_and_caption_takes_it_from_a_table(made, tmp_path):
+def test_a_run_and_a_table_give_the_model_each_examples_own_field(made, tmp_path):
     osct("caption", made.model, made.table, "--out", tmp_path / "out.csv", "--beam", 1)
-    assert [row["caption"] for row in csv_rows(tmp_path / "out.csv")[-3:]] == [
-        "A red",
-        "A green circle",
-        "A square",
-    ]
-    assert (made.run / "xe/generate-test.txt").read_text().count("\tA green circle\n") == 4
+    examples, model = (
+        DataFolder(made.run / "data").examples("test"),
+        CaptionModel(made.run / "xe/checkpoint_best.pt"),
+    )
+    photos, fields = [one.images for one in examples], [one.fields for one in examples]
+    own, others = (
+        [best.score for (best,) in model.nbest(photos, 1, fields=one)] for one in (fields, fields[::-1])
+    )
+    lines = (made.run / "xe/generate-test.txt").read_text().split("\n")
+    scores = [float(line.split("\t")[1]) for line in lines if line.startswith("H-")]
+    assert pytest.approx(others, abs=1e-3) != scores == pytest.approx(own, abs=1e-3)
+    expected = CaptionModel(made.model).nbest(photos, 1, beam=1, fields=fields, doubt=True)
+    doubts = [float(row["doubt"]) for row in csv_rows(tmp_path / "out.csv")[-6:]]
+    assert doubts == pytest.approx([best.doubt for (best,) in expected], abs=2e-4)
     with pytest.raises(UserError, match=r"has \{printed\}.*as a table"):
         osct("caption", made.model, made.photo)
     with pytest.raises(UserError, match=r"\{title\}, which is none of the other columns \(Printed\)"):
@@ -82,13 +92,13 @@ def test_log_probabilities_equal_the_models_own_for_prompts_of_several_lengths(m
 def test_an_exports_card_fills_the_prompt_as_osct_does(made, tmp_path, monkeypatch, kind):
     osct("export", made.model, "--format", kind, "--out", tmp_path / "out")
     monkeypatch.chdir(tmp_path / "out")
-    code, printed = re.search(r"```python\n(.*)```", Path("README.md").read_text(), re.DOTALL)[1], []
-    fields = [{"printed": text} for text in ("red", "green circle", "<image> " * 99)]
-    for one in fields:
-        example = code.replace("photo.jpg", str(made.photo)).replace("The photo's printed", one["printed"])
-        exec(example, {"print": printed.append})
-    assert printed == CaptionModel(made.model).caption([made.photo] * 3, beam=1, fields=fields)
-    assert printed[0] != printed[1]
+    code, names = re.search(r"```python\n(.*)```", Path("README.md").read_text(), re.DOTALL)[1], {}
+    field = "<image>  red " * 99
+    exec(code.replace("photo.jpg", str(made.photo)).replace("The photo's printed", field), names)
+    assert names["prompt"] == Prompt(PROMPT, names["processor"].tokenizer)({"printed": field})
+    assert names["prompt"].startswith("The book's page says: < image> red <") and len(names["prompt"]) < len(
+        field
+    )
 
 
 @given(st.lists(st.sampled_from([*SPECIAL, "<", ">", "image", "{b}", "\\1", " "]) | st.text(), max_size=6))

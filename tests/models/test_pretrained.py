@@ -102,7 +102,7 @@ def test_log_probabilities_equal_the_models_own_with_one_image_and_with_two(tiny
     model, processor = captioners.load_model(str(tiny.model)), captioners.load_processor(str(tiny.model))
     for row, example in enumerate(tiny.rows[:3]):
         photos = [Image.open(path) for path in example["images"]]
-        asked = len(captioners.prompt_ids(processor, PROMPT, len(photos)))
+        asked = captioners.prompt_inputs(processor, PROMPT, len(photos))["input_ids"].size(1)
         for text in example["captions"]:
             chat = captioners.chat(processor, PROMPT, len(photos), text).rstrip("\n")
             inputs = processor(text=[chat], images=[photos], return_tensors="pt", add_special_tokens=False)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from osct_plugin.vision import eight_bits, extractors
+from osct_plugin.vision import captioner_vision, eight_bits
 from osct_plugin.vision.extractors import ExtractorOptions, build_extractor
 from tiny_captioners import save_captioner
 
@@ -21,11 +21,11 @@ def test_a_layer_is_close_despite_a_huge_channel_and_each_row_is_on_its_own():
 
 
 def test_a_captioners_tower_is_hurried_only_when_asked(tmp_path, monkeypatch):
-    monkeypatch.setattr(extractors, "NARROWEST_TO_HURRY", 16)
-    monkeypatch.setattr(extractors, "has_fast_bfloat16", lambda device: False)
+    monkeypatch.setattr(captioner_vision, "NARROWEST_TO_HURRY", 16)
+    monkeypatch.setattr(captioner_vision, "has_fast_bfloat16", lambda device: False)
     for family in "idefics3", "llava":
         name = str(save_captioner(tmp_path / family, family))
-        pixels = torch.randn(1, *[1] * (family != "llava"), 3, 16, 16)
+        pixels = torch.randn(1, 1, *[1] * (family != "llava"), 3, 16, 16)
         with torch.inference_mode():
             exact, auto, quick = (
                 build_extractor(ExtractorOptions(name, precision=precision))(pixels)[0]
