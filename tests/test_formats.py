@@ -1,7 +1,7 @@
 """Files of each stored format must open whole in every later release.
 
-`fixtures/format1` holds two tiny DATA folders and what osct and fairseq made of them, and `format2` what has
-changed since. Never rewrite either.
+`fixtures/format1` holds two tiny DATA folders and what osct and fairseq made of them. The other folders hold
+what has changed since. Never rewrite one.
 """
 
 import json
@@ -12,14 +12,17 @@ import h5py
 import pytest
 import torch
 
-from helpers import PLUGIN, ROOT, build, logged, train
+import osct_plugin
+from helpers import PLUGIN, ROOT, build, csv_rows, logged, train
 from optional import needs_kenlm
 from osct_plugin import CaptionModel
 from osct_plugin.data.features import FeatureFile
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.history import read_history
 from osct_plugin.rating.study import Study
+from osct_plugin.run.commands import stage_command
 from osct_plugin.run.record import read_record
+from osct_plugin.run.stages import Machine
 from programs import command
 
 FIXTURE = ROOT / "tests/fixtures/format1"
@@ -108,3 +111,28 @@ def test_format_1_data_has_english_words_and_one_image_an_example():
     data = DataFolder(FIXTURE / "data")
     assert data.vocabulary.subwords is None and data.vocabulary.segmenter.is_english
     assert all(len(example.images) <= 1 and not example.fields for example in data.examples("train"))
+
+
+FORMAT_3 = ROOT / "tests/fixtures/format3"
+
+
+def test_format_3_keeps_its_digests_record_and_history():
+    data, record = DataFolder(FORMAT_3 / "data"), read_record(FORMAT_3)
+    assert data.digests() == record.data and record.model == "xe"
+    assert data.examples("train")[0].images == [str(FORMAT_3 / "scenes/images/00000.png")]
+    assert record.entries["scst-1"].made_from["xe"] == record.entries["xe"].checkpoint
+    assert read_history(FORMAT_3 / "history.jsonl").records["train"][0]["updates"] == 10
+
+
+def test_format_3_resumes_its_training_and_its_file_of_captions(tmp_path):
+    folder = shutil.copytree(FORMAT_3, tmp_path / "run")
+    stage = read_record(folder).entries["xe"].stage
+    words = stage_command(stage, folder / "data", tmp_path, Machine(1))
+    result = command(*words, "--save-dir", folder, "--max-update", 41)
+    assert "@ 40 updates" in result.stdout and "@ 41 updates" in result.stdout
+
+    rows = csv_rows(folder / "drafts.csv")
+    assert osct_plugin.caption(folder / "model.pt", folder / "scenes/images", folder / "drafts.csv").kept == 2
+    found = CaptionModel(folder / "model.pt").nbest([folder / row["image"] for row in rows], 1, doubt=True)
+    assert [best.text for (best,) in found] == [row["caption"] for row in rows]
+    assert [best.doubt for (best,) in found] == pytest.approx([float(row["doubt"]) for row in rows], abs=1e-3)
