@@ -2,21 +2,21 @@
 # Sets up, then runs ruff, mypy and pytest. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+
+# The pages are tested in a real browser. Root takes Debian's, and anyone else Playwright's own download.
+debian_browser() {
+  command -v chromium >/dev/null || ((EUID != 0)) || ! command -v apt-get >/dev/null ||
+    { apt-get update -qq && apt-get install -qq --yes --no-install-recommends chromium >/dev/null; }
+}
+debian_browser &
 scripts/setup.sh
+wait $!
 export PATH="$PWD/.venv/bin:$PATH"
+command -v chromium >/dev/null || playwright install --only-shell chromium
 
 ruff check .
 ruff format --check .
+# It runs while pytest starts, which takes one core for a while.
 mypy &
-
-# The pages are tested in a real browser. Root takes Debian's, and anyone else Playwright's own download.
-if ! command -v chromium >/dev/null; then
-  if ((EUID == 0)) && command -v apt-get >/dev/null; then
-    apt-get update -qq && apt-get install -qq --yes --no-install-recommends chromium >/dev/null
-  else
-    playwright install --only-shell chromium
-  fi
-fi
-
-wait $!
 pytest --numprocesses 2 --dist worksteal "$@"
+wait $!

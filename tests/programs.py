@@ -20,7 +20,13 @@ from types import SimpleNamespace
 from omegaconf.base import Metadata
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["fairseq", "torch._dynamo"])
+# What registers with fairseq is left for --user-dir to load.
+_LIBRARIES = (
+    "fairseq torch._dynamo osct_plugin.data.source osct_plugin.data.finding osct_plugin.vision.extractors"
+)
+_LIBRARIES += " osct_plugin.metrics.scoring scipy.fftpack scipy.sparse.csgraph tensorboardX peft"
+_LIBRARIES += " transformers.models.idefics3.processing_idefics3 transformers.models.llama.modeling_llama"
+_FORKS.set_forkserver_preload(_LIBRARIES.split())
 
 
 def command(program, *arguments, cwd=None, check=True, env=None, fresh=False, before=None):
@@ -95,6 +101,7 @@ def _run(argv, cwd, outputs, before):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
     os.chdir(cwd)
     compose_faster()
+    gc.set_threshold(100_000)
     sys.argv = argv
     sys.modules["torch"].set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)

@@ -1,14 +1,13 @@
 """`doubt`: how soon a person should check a text. Its scales are fitted once, on validation."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, pstdev
 
 import numpy as np
-from scipy.special import expit
-from scipy.stats import rankdata
 
 from osct_plugin.data.digests import has_own_photos
 from osct_plugin.data.folder import DataFolder
@@ -21,8 +20,8 @@ from osct_plugin.progress import tracked
 logger = logging.getLogger(__name__)
 
 MOST_EXAMPLES = 200
-_AS_NORMAL = 1.7
-"""With this slope, the logistic curve is close to the normal distribution's."""
+_AS_NORMAL = 0.85
+"""With this slope tanh is close to the normal distribution's curve, but keeps more of the extremes apart."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Doubt:
         if self.match and match is not None:
             signals.append((match, self.match))
         sureness = sum((value - mean) / deviation for value, (mean, deviation) in signals)
-        return round(float(expit(-_AS_NORMAL * sureness / len(signals) ** 0.5)), 4)
+        return round((1 - math.tanh(_AS_NORMAL * sureness / len(signals) ** 0.5)) / 2, 4)
 
     @classmethod
     def fitted(
@@ -49,6 +48,8 @@ class Doubt:
         alone = cls(_scale(log_probabilities))
         if not matches:
             return alone
+        from scipy.stats import rankdata
+
         both, ranks = cls(alone.log_probability, _scale(matches)), rankdata(qualities)
         return min(
             alone, both, key=lambda one: np.dot(rankdata([*map(one, log_probabilities, matches)]), ranks)

@@ -35,7 +35,7 @@ class PlainPrefix:
         _check_length(ids.size(1) + self._max_length, getattr(settings, "sliding_window", None), settings)
         embedded = self._language_model.get_input_embeddings()(ids.clamp(min=0))
         is_region = (ids == self._image_token).unsqueeze(2)
-        embedded = embedded.masked_scatter(is_region, torch.cat([*regions]).to(embedded.dtype))
+        embedded = embedded.masked_scatter(is_region, torch.cat([one.to(embedded.dtype) for one in regions]))
         # Padding one example's prefix to another's length would cost whole passes of the model.
         alone = [embedded[row, None, :length] for row, length in enumerate(lengths)]
         memory = _joined([*map(self._read, [embedded] if len({*lengths}) == 1 else alone)])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import osct_plugin
-from osct_plugin import UserError
+from osct_plugin.data.features import FeatureFile
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.data.splits import with_drawn_splits
 from osct_plugin.files import write_csv
@@ -104,5 +104,6 @@ def test_examples_with_one_long_text_are_drawn_together_and_reported_in_given_sp
 def test_features_are_not_reused_for_photos_that_have_changed(tmp_path):
     prepared(tmp_path, {f"{n}.png": picture(n) for n in range(9)})
     picture(99).save(tmp_path / "4.png")
-    with pytest.raises(UserError, match=r"are of other photos for 4\.png"):
-        osct_plugin.prepare(tmp_path / "captions.csv", tmp_path / "again", features=tmp_path / "data")
+    osct_plugin.prepare(tmp_path / "captions.csv", tmp_path / "again", features=tmp_path / "data")
+    old, new = (FeatureFile(tmp_path / name / "features.h5") for name in ("data", "again"))
+    assert [key for key in old.rows if (old[key] != new[key]).any()] == ["4.png"]

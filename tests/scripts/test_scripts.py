@@ -46,7 +46,7 @@ def script(tmp_path):
 
 def test_the_quickstart_is_from_scratch_on_the_demo_and_leaves_a_dataset_to_the_plan(script, tmp_path):
     drawn, demo = script("quickstart.sh", "--out", "my run").calls
-    assert (drawn.folder, demo.model) == (demo.source, "meshed_transformer")
+    assert ([drawn.folder], demo.model) == (demo.source, "meshed_transformer")
     (tmp_path / "photos").mkdir()
     (own,) = script("quickstart.sh", "photos/", "--recipe", "paper").calls
     assert (str(own.out), own.recipe, own.model) == ("runs/photos-paper", "paper", None)
