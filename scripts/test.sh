@@ -18,5 +18,6 @@ ruff check .
 ruff format --check .
 # It runs while pytest starts, which takes one core for a while.
 mypy &
-pytest --numprocesses 2 --dist worksteal "$@"
+# One more worker than two cores, since some tests wait for a browser or a disk.
+pytest --numprocesses 3 --dist worksteal "$@"
 wait $!

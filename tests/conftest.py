@@ -1,6 +1,8 @@
 import logging
 import os
+import pickle
 import shutil
+from functools import wraps
 from types import SimpleNamespace
 
 # No test may download a model, or depend on one that this machine happens to have.
@@ -8,6 +10,7 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=f"{__file__}.no-cache")
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 from PIL import Image
 from playwright.sync_api import sync_playwright
@@ -45,29 +48,45 @@ def full_log():
     logging.getLogger("osct_plugin.tasks").setLevel(logging.NOTSET)
 
 
-@pytest.fixture(scope="session")
+def made_once(make):
+    """A session's fixture, which the first worker to need it makes for all."""
+
+    @wraps(make)
+    def fixture(**fixtures):
+        if not (run := os.environ.get("PYTEST_XDIST_TESTRUNUID")):
+            return make(**fixtures)
+        kept = fixtures["tmp_path_factory"].getbasetemp().parent / f"{run}-{make.__name__}"
+        with FileLock(f"{kept}.lock"):
+            if not kept.exists():
+                kept.write_bytes(pickle.dumps(make(**fixtures)))
+            return pickle.loads(kept.read_bytes())
+
+    return pytest.fixture(scope="session")(fixture)
+
+
+@made_once
 def animals(tmp_path_factory):
     return write_animals(tmp_path_factory.mktemp("animals") / "data")
 
 
-@pytest.fixture(scope="session")
-def warm_start(animals):
+@made_once
+def warm_start(animals, tmp_path_factory):
     return trained(animals, animals.parent / "xe", "meshed_transformer_tiny", 160)
 
 
-@pytest.fixture(scope="session")
-def gru(animals):
+@made_once
+def gru(animals, tmp_path_factory):
     return trained(animals, animals.parent / "gru", "gru_captioner_tiny", 160)
 
 
-@pytest.fixture(scope="session")
-def arpa(animals):
+@made_once
+def arpa(animals, tmp_path_factory):
     main(["estimate-lm", str(animals), "--out", str(animals.parent / "model.arpa")])
     return animals.parent / "model.arpa"
 
 
-@pytest.fixture(scope="session")
-def neural_lm(animals):
+@made_once
+def neural_lm(animals, tmp_path_factory):
     flags = "--user-dir osct_plugin --task caption_lm --arch lstm_lm --decoder-embed-dim 16"
     flags += " --decoder-hidden-size 16 --decoder-out-embed-dim 16 --optimizer adam --lr 0.02 --batch-size 20"
     command(
@@ -84,7 +103,7 @@ def neural_lm(animals):
     return animals.parent / "lm/checkpoint_last.pt"
 
 
-@pytest.fixture(scope="session")
+@made_once
 def demo_run(tmp_path_factory):
     """A run as the quickstart leaves one, with a prior and a repetition rule in generation."""
     run = tmp_path_factory.mktemp("run")
@@ -110,7 +129,7 @@ def demo_run(tmp_path_factory):
     return run
 
 
-@pytest.fixture(scope="session")
+@made_once
 def finished(tmp_path_factory):
     """A whole RUN of `osct train`, which holds its own scenes. Copy it before changing anything."""
     run = tmp_path_factory.mktemp("finished") / "run"

@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-from omegaconf.base import Metadata
+from omegaconf import DictConfig, ListConfig, ValueNode
 
 _FORKS = multiprocessing.get_context("forkserver")
 # What registers with fairseq is left for --user-dir to load.
@@ -68,14 +68,20 @@ def serving(*arguments, port=0):
 def compose_faster():
     """Composing a config is half of a tiny run, most of it in generic copying and garbage collection."""
 
-    def copy_metadata(metadata, memo):
-        copied = object.__new__(type(metadata))
-        vars(copied).update(
-            vars(metadata), flags=copy.copy(metadata.flags), resolver_cache=metadata.resolver_cache.copy()
-        )
+    def copy_node(node, memo):
+        copied = memo[id(node)] = object.__new__(type(node))
+        own, metadata = vars(copied), object.__new__(type(node._metadata))
+        vars(metadata).update(vars(node._metadata))
+        metadata.flags, metadata.resolver_cache = copy.copy(metadata.flags), metadata.resolver_cache.copy()
+        own.update(vars(node), _metadata=metadata, _parent=memo.get(id(node._parent), node._parent))
+        if isinstance(content := own.get("_content"), dict):
+            own["_content"] = {key: copy_node(part, memo) for key, part in content.items()}
+        elif isinstance(content, list):
+            own["_content"] = [copy_node(part, memo) for part in content]
         return copied
 
-    Metadata.__deepcopy__ = copy_metadata
+    for kind in DictConfig, ListConfig, *ValueNode.__subclasses__():
+        kind.__deepcopy__ = copy_node
     gc.freeze()
 
 

@@ -14,7 +14,7 @@ import torch
 from fairseq import options
 
 import osct_plugin
-from helpers import ROOT, TINY, batch, build, edit_records, forked_stages, generate, osct
+from helpers import ROOT, TINY, batch, build, edit_records, forked_stages, generate, osct, shortened
 from osct_plugin.cli.main import build_parser
 from osct_plugin.review.answers import Review
 from programs import command
@@ -116,7 +116,7 @@ def smaller(program, words):
 def test_a_pages_commands_and_examples_run(name, finished, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     osct("demo-data", "PHOTOS", "--scenes", 30)
-    edit_records(Path("PHOTOS"), lambda records: [one | {"plane": "top"} for one in records])
+    edit_records(Path("PHOTOS"), lambda records: [shortened(one) | {"plane": "top"} for one in records])
     for alias in "CAPTIONED", "SCANS", "NEW_PHOTOS", "FLICKR8K", "photos":
         Path(alias).symlink_to("PHOTOS")
     Path("a_folder").mkdir()

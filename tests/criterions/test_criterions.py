@@ -29,8 +29,10 @@ PAD, END = 1, 2
 
 
 @pytest.fixture(scope="module")
-def off_policy(animals):
-    path = save_checkpoint(build(animals, arch="gru_captioner_tiny"), animals.parent / "random_gru.pt")
+def off_policy(animals, tmp_path_factory):
+    path = save_checkpoint(
+        build(animals, arch="gru_captioner_tiny"), tmp_path_factory.mktemp("random") / "gru.pt"
+    )
     return ["--criterion", "offpolicy_scst", "--behaviour-path", path]
 
 

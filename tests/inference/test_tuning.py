@@ -6,8 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-import osct_plugin
-from helpers import PLUGIN, ROOT, batch, build, generate, osct
+from helpers import PLUGIN, ROOT, batch, build, generate, osct, osct_train
 from optional import needs_kenlm
 from osct_plugin import CaptionModel, UserError
 from osct_plugin.data.folder import DataFolder
@@ -38,18 +37,14 @@ def german(demo_run, tmp_path_factory):
     return path
 
 
-def test_tuning_learns_new_words_in_the_new_style_with_the_old_extractor(
-    demo_run, german, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+def test_tuning_learns_new_words_in_the_new_style_with_the_old_extractor(demo_run, german, tmp_path):
     records = json.loads(german.read_text())
     for record in records:
         texts = [text.removeprefix("Hier ist ein schönes Bild. ") for text in record["captions"]]
         record["captions"] = [text.replace(" the ", " DÉR ") for text in texts]
     (tmp_path / "captions.json").write_text(json.dumps(records))
     options = {"from_": demo_run / "xe/checkpoint_best.pt", "images": demo_run / "scenes", "effort": 0.5}
-    results = osct_plugin.train(tmp_path / "captions.json", tmp_path / "run", **options)
+    results, _ = osct_train(tmp_path / "captions.json", tmp_path / "run", metrics=["CIDEr"], **options)
     (text,) = CaptionModel(tmp_path / "run/model.pt").caption([demo_run / "scenes/images/00002.png"])
     assert (
         "DÉR" in text.split()

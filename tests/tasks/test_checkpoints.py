@@ -11,8 +11,8 @@ from programs import command
 
 
 @pytest.fixture(scope="module")
-def checkpoint(animals):
-    return save_checkpoint(build(animals), animals.parent / "random.pt")
+def checkpoint(animals, tmp_path_factory):
+    return save_checkpoint(build(animals), tmp_path_factory.mktemp("random") / "random.pt")
 
 
 def test_features_from_another_extractor_of_the_same_width_are_refused(animals, checkpoint, tmp_path):

@@ -87,9 +87,9 @@ def gradients_after(run, batches, device):
 
 
 @pytest.fixture(scope="module")
-def flags(animals):
+def flags(animals, tmp_path_factory):
     path = save_checkpoint(
-        build(animals, arch="gru_autoencoder_tiny"), animals.parent / "random_autoencoder.pt"
+        build(animals, arch="gru_autoencoder_tiny"), tmp_path_factory.mktemp("random") / "autoencoder.pt"
     )
     return [
         "--criterion",
