@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from osct_plugin.bulk.options import CaptionOptions
 from osct_plugin.errors import UserError, require
 from osct_plugin.notices import warn_counted
-from osct_plugin.sources.captions.cells import OWN_COLUMNS, checked_column, plain
+from osct_plugin.sources.captions.cells import OWN_COLUMNS, checked_column, has_own_results, plain
 from osct_plugin.sources.captions.discovery import is_table, read_captions
 from osct_plugin.sources.captions.embedded import is_embedded, unpack_photos
 from osct_plugin.sources.example import Example, Fields
@@ -128,7 +128,7 @@ def _lists_photos(path: Path) -> bool:
 def _other_columns(example: Example) -> dict[str, Any]:
     """Those that would be taken for osct's own are renamed, and an earlier model's results are dropped."""
     fields = dict(example.fields)
-    if {"doubt", "error"} <= fields.keys():
+    if has_own_results(fields):
         del fields["doubt"], fields["error"]
     if example.id != "+".join(example.image_names) and example.id not in map(str, fields.values()):
         fields = {"image_id": example.id} | fields

@@ -43,8 +43,10 @@ class Output:
         with self._sheet.turn():
             if path.exists() and path.stat().st_size:
                 self._check(ours)
+            rows = self._read()
+            self._check_photos(rows)
             ours.save(path)
-            self._update({})
+            self._rewrite(rows, {})
 
     def row(self, item: Item, text: str, doubt: float | None = None, error: str = "") -> Cells:
         names = self._names(item)
@@ -54,7 +56,7 @@ class Output:
     def put(self, rows: dict[int, Cells]) -> None:
         with self._sheet.turn():
             if self._sheet.has_changed or not self.written.isdisjoint(rows):
-                self._update(rows)
+                self._rewrite(self._read(), rows)
             elif rows:
                 self._sheet.append([*rows.values()])
                 self._is_in_order &= min(rows) > self._last_place
@@ -65,7 +67,7 @@ class Output:
     def finish(self) -> None:
         if not self._is_in_order:
             with self._sheet.turn():
-                self._update({}, sort=True)
+                self._rewrite(self._read(), {}, sort=True)
 
     def texts(self) -> dict[int, str]:
         with self._sheet.turn():
@@ -89,7 +91,10 @@ class Output:
             or bool({*theirs.first_photos} & {*ours.first_photos} and self._keeps_names),
             f"{path} is of the photos under {theirs.root(path)}. Give another --out.",
         )
-        rows = self._by_place(self._sheet.read())
+
+    def _check_photos(self, rows: dict[int, Cells]) -> None:
+        """Refuse a file of none of these photos, if its own are gone."""
+        path = self._sheet.path
         if rows and min(rows) >= len(self._items):
             photos = (self._root / name for row in rows.values() for name in self._sheet.photos_of(row))
             require(
@@ -97,10 +102,12 @@ class Output:
                 f"The photos of {path} are no longer where it says. Move them back, or give another --out.",
             )
 
-    def _update(self, new: dict[int, Cells], sort: bool = False) -> None:
+    def _read(self) -> dict[int, Cells]:
+        return self._by_place(self._sheet.read())
+
+    def _rewrite(self, rows: dict[int, Cells], new: dict[int, Cells], sort: bool = False) -> None:
         """Write the file again, as others have left it. Only failures and drafts that are now checked go."""
         sheet = self._sheet
-        rows = self._by_place(sheet.read())
         sheet.columns += [name for name in self._columns[2:] if name not in sheet.columns]
 
         def has_failed(row: Cells) -> bool:

@@ -15,7 +15,7 @@ from osct_plugin.data.digests import marks_of, with_digests
 from osct_plugin.errors import UserError, require, some_of
 from osct_plugin.notices import Notices, warn_counted
 from osct_plugin.progress import tracked
-from osct_plugin.sources.captions.cells import is_checked
+from osct_plugin.sources.captions.cells import is_reviewed
 from osct_plugin.sources.captions.embedded import is_embedded, unpack_photos
 from osct_plugin.sources.captions.record import checked
 from osct_plugin.sources.example import RESTVAL, Example
@@ -44,7 +44,7 @@ class Selection:
         """Leave out captions without words, and images without captions, but for a test split with none."""
         captioned = {image.split for image in self.images if any(map(has_words, image.references))}
         is_blind = [
-            image.split == "test" and "test" not in captioned and is_checked(image.fields) is None
+            image.split == "test" and "test" not in captioned and not is_reviewed(image.fields)
             for image in self.images
         ]
         wordless = [

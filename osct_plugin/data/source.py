@@ -12,7 +12,7 @@ from osct_plugin.data.digests import digests_of, marks_of
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.data.options import DataOptions
 from osct_plugin.files import digest_of, digest_of_json
-from osct_plugin.sources.captions.cells import is_checked
+from osct_plugin.sources.captions.cells import is_reviewed
 from osct_plugin.sources.captions.discovery import read_captions
 from osct_plugin.sources.example import Example
 from osct_plugin.sources.provenance import PhotoFolder, Provenance
@@ -64,7 +64,7 @@ class Source:
             # Beside the user's own file, the flags that name columns are about that one.
             columns = None if len(paths) > 1 and Provenance.of(path) else options.columns
             sources.append((path, read_captions(path, columns, self._selection.notices)))
-        sources.sort(key=lambda source: _is_reviewed(source[1][0]))
+        sources.sort(key=lambda source: is_reviewed(source[1][0].fields))
         repeated = [pair for path, examples in sources for pair in self._add(path, examples, len(paths) > 1)]
         self._selection.keep_given_splits()
         self._selection.hold_nothing_out_of(trained_on)
@@ -102,7 +102,7 @@ class Source:
 
     def _reviewed(self) -> frozenset[str]:
         """Their texts began as a model's, and would flatter it, so others are held out if they can be."""
-        reviewed = [*filter(_is_reviewed, self._selection.images)]
+        reviewed = [one for one in self._selection.images if is_reviewed(one.fields)]
         can_spare = len(self._selection.images) - len(reviewed) >= FEWEST_TO_DRAW_FROM
         return frozenset(mark for one in reviewed if can_spare for mark in marks_of(one))
 
@@ -153,7 +153,7 @@ class Source:
         self._selection.check_splits(self._options.group_column)
         images = self.images
         text = summarise(images, vocabulary, self._options.max_length)
-        features = self._existing_features()
+        features = self.imported or self._existing_features()
         if not features:
             reused, entries = self._finder.identity, [self._entries[one.id] for one in images]
             extractor = ExtractorOptions.recorded_in(reused) if reused else extractor
@@ -169,7 +169,3 @@ class Source:
         entries = [entry for one in self._selection.images if (entry := self._entries[one.id])]
         features = imported_features(entries, self._options.extractor)
         return replace(features, identity=self._finder.identity or features.identity)
-
-
-def _is_reviewed(example: Example) -> bool:
-    return is_checked(example.fields) is not None

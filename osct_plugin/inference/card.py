@@ -64,8 +64,8 @@ model = PeftModel.from_pretrained(base, folder)""",
 
 def card_of(state: dict[str, Any], prompt: str, processor: Any, is_merged: bool) -> str:
     """Take a checkpoint's `task_state`."""
-    base, start = state["extractor"], processor.tokenizer.bos_token
-    has_start = bool(start) and captioners.chat(processor, prompt, 1).startswith(start)
+    base = state["extractor"]
+    has_start = captioners.has_start(processor, captioners.chat(processor, prompt, 1))
     names = Prompt(prompt, processor.tokenizer).names if state["osct_format"] >= 3 else []
     fields = {name: f"The photo's {name}" for name in names}
     photos = processor.image_processor

@@ -143,7 +143,7 @@ class CaptionModel:
 
     def check_fields(self, examples: Sequence[Any], remedy: str) -> None:
         """Refuse examples without the `fields` that the prompt names, and count those that it will cut."""
-        self._decoder.reads_fields(examples, remedy)
+        self._decoder.check_fields(examples, remedy)
 
     def batches(
         self, examples: Iterable[Example], search: Search
@@ -172,7 +172,7 @@ class CaptionModel:
         net_input = {
             **padded_regions(regions),
             "reference": no_text,
-            "examples": examples * self._decoder.reads_fields([]),
+            "examples": examples if self._decoder.reads_fields else [],
         }
         count = search.beam if search.rerank else search.count
         found = self._decoder.search(net_input, search.beam, search.no_repeat_ngram_size, count)

@@ -69,8 +69,9 @@ def decoded(
     vocabulary = decoder.vocabulary
     # Beside subwords, an earlier model's words are read as finished text.
     spell = vocabulary.text if data.vocabulary.subwords and not vocabulary.subwords else vocabulary.spell
+    decoder.check_fields(examples)
     dataset = CaptionDataset(
-        "", examples, features, vocabulary, decoder.max_length, with_fields=decoder.reads_fields(examples)
+        "", examples, features, vocabulary, decoder.max_length, with_fields=decoder.reads_fields
     )
     for rows in _batches(
         len(examples), PRETRAINED_BATCH_SIZE if decoder.model.decoder.is_frozen else BATCH_SIZE

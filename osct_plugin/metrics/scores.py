@@ -114,7 +114,9 @@ class Scorer:
         endings = readability.bad_endings(words)
         whole, stripped = self._overlap(self._reference_set(ids), words) if all(raw) else ({}, {})
         statistics = whole | self._readability(words, texts)
-        printed = [captions.printed(key) for key in ids] if isinstance(captions, Texts) else texts
+        printed = texts
+        if isinstance(captions, Texts) and (self._functions or "match" in self._metrics):
+            printed = [captions.printed(key) for key in ids]
         for function in self._functions:
             values = function(printed, [self._references.images[key] for key in ids])
             statistics[function.name] = Statistics.mean(values)

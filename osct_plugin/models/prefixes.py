@@ -88,9 +88,9 @@ class OwnPrefix:
             self._model(**inputs, mm_encoder_outputs=encoded, use_cache=False, osct=prefix)
         # An image's regions may lie on a grid of positions, which takes fewer of them.
         positions = calls[0].get("position_ids")
-        return prefix.memory, torch.tensor(
-            length, device=regions.device
-        ) if positions is None else positions.max() + 1
+        if positions is None:
+            return prefix.memory, torch.tensor(length, device=regions.device)
+        return prefix.memory, positions.max() + 1
 
 
 def _joined(memories: Sequence[Tensors]) -> Tensors:

@@ -132,6 +132,7 @@ class CaptioningTask(DecodingTask):
         terms = self.run.terms if self.run else parse_reward(self.cfg.reward, import_functions=False)
         settings = (self.rl and self.rl.reward(terms)) if training else RewardSettings(terms)
         scorer = Reward(settings, examples, self.vocabulary) if settings and has_references else None
+        self.check_fields(examples)
         dataset = CaptionDataset(
             split,
             examples,
@@ -141,7 +142,7 @@ class CaptioningTask(DecodingTask):
             scorer,
             training,
             self._references_an_image * training,
-            self.reads_fields(examples),
+            self.reads_fields,
         )
         self.datasets[split] = dataset
         logger.info(

@@ -77,12 +77,16 @@ class DecodingTask(FairseqTask):
             self._prompts.append(prompt)
         return model
 
-    def reads_fields(self, examples: Sequence[Any], remedy: str = "Check --prompt.") -> bool:
-        """Whether its models' prompts name fields. These examples, which have `fields`, must have them."""
+    @property
+    def reads_fields(self) -> bool:
+        """Whether its models' prompts name any."""
+        return bool(self._prompts)
+
+    def check_fields(self, examples: Sequence[Any], remedy: str = "Check --prompt.") -> None:
+        """Refuse examples without the `fields` that the prompts name, and count those that will be cut."""
         for prompt in self._prompts:
             for note in prompt.check((one.fields for one in examples), remedy):
                 logger.warning(note)
-        return bool(self._prompts)
 
     def restore_model(self, checkpoint: dict[str, Any]) -> Any:
         model = self.build_model(OmegaConf.create(checkpoint["cfg"]["model"]), from_checkpoint=True)

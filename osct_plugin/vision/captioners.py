@@ -183,13 +183,18 @@ def check_prompt(name: str, prompt: str, commit: str | None = None) -> None:
     )
 
 
+def has_start(processor: Any, text: str) -> bool:
+    """A chat whose template has written the start token must not get a second one."""
+    start = processor.tokenizer.bos_token
+    return bool(start) and text.startswith(start)
+
+
 def inputs_of(processor: Any, prompt: str, photos: Sequence[Image.Image], answer: str | None = None) -> Any:
-    text, start = chat(processor, prompt, len(photos), answer), processor.tokenizer.bos_token
+    text = chat(processor, prompt, len(photos), answer)
     return processor(
         text=[text],
         images=[[views.squeezed(processor.image_processor, photo) for photo in photos]],
-        # A template that writes the start token must not get a second one.
-        add_special_tokens=not (start and text.startswith(start)),
+        add_special_tokens=not has_start(processor, text),
         return_tensors="pt",
         **views.options_of(processor.image_processor),
     )

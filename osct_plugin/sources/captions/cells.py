@@ -82,6 +82,16 @@ def is_checked(cells: Mapping[str, Any], place: str = "A row") -> bool | None:
     return mark in _YES
 
 
+def is_reviewed(cells: Mapping[str, Any]) -> bool:
+    """Whether the row is of a file with that column, be it checked or not."""
+    return is_checked(cells) is not None
+
+
+def has_own_results(fields: Mapping[str, Any]) -> bool:
+    """Whether these are the other columns of a row that `osct caption` wrote."""
+    return {"doubt", "error"} <= fields.keys()
+
+
 def is_printed(cell: Any) -> bool:
     return isinstance(cell, str) and _PRINTED.fullmatch(cell.strip()) is not None
 

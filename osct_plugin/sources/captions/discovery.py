@@ -10,7 +10,7 @@ from pathlib import Path
 
 from osct_plugin.errors import UserError, require, some_of
 from osct_plugin.notices import Notices
-from osct_plugin.sources.captions.cells import is_checked
+from osct_plugin.sources.captions.cells import has_own_results, is_reviewed
 from osct_plugin.sources.captions.documents import JSON_LINES, read_json
 from osct_plugin.sources.captions.embedded import is_embedded, with_distinct_ids
 from osct_plugin.sources.captions.parquet import read_parquet
@@ -63,8 +63,8 @@ def read_captions(
     images = gather(without_repeats(as_plain_text(rows, notices), notices))
     require(bool(images) or chosen.needs_texts, f"{source} lists no photos. Check the path.")
     if chosen.needs_texts and not any(image.references for image in images):
-        is_reviewed = any(is_checked(image.fields) is not None for image in images)
-        remedy = "None of its rows is checked: use `osct review`." if is_reviewed else "Check the path."
+        has_drafts = any(is_reviewed(image.fields) for image in images)
+        remedy = "None of its rows is checked: use `osct review`." if has_drafts else "Check the path."
         raise UserError(f"{source} holds no captions. {remedy}")
     return images
 
@@ -184,7 +184,7 @@ def _file_rows(path: Path, source: Path, chosen: Columns) -> Iterator[Row]:
             named_by_files = row.id == "+".join(row.files)
             rows[number] = row._replace(files=files, id="+".join(files) if named_by_files else row.id)
     # The name of a file of drafts, such as drafts_test.csv, says nothing of splits.
-    if any(row.split or {"doubt", "error"} <= row.fields.keys() for row in rows):
+    if any(row.split or has_own_results(row.fields) for row in rows):
         return iter(rows)
     listed, ids = list(_split_lists(path.parent)), {clean(row.id) for row in rows}
     if listed and not ids & {clean(row.id) for row in listed}:
