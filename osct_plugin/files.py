@@ -29,6 +29,7 @@ DATA_FILES = (
     "manifest.json",
     "features.h5",
     "dict.txt",
+    "uncaptioned.jsonl",
     "tokenizer.json",
     "train.jsonl",
     "valid.jsonl",

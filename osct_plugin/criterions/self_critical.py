@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from fairseq import metrics
@@ -36,6 +37,7 @@ class SelfCritical(FairseqCriterion):
         require(isinstance(task, CaptioningTask), "Self-critical training needs --task captioning.")
         self.cfg, self.behaviour, self.constraints = cfg, task.behaviour, task.constraints
         self.weighting, self.kl_weight, self.tracked_samples = Weighting(), 0.0, 0
+        self.is_off_policy = False
         self._shares_updates = adapter.passes_in_an_update(task.cfg) > 1
         self.sample_target, self.sample_behaviour = Sampler(), Sampler()
         samples_under_prior = self.constraints.sampling and self.constraints.sampling.prior
@@ -63,9 +65,15 @@ class SelfCritical(FairseqCriterion):
         if not model.training:
             return self.learn(model, policies, None, sample)
         with model.without_dropout():
-            collected, term_sums = self.collect(self.draw(*policies), sample)
+            collected, term_sums = self.collect_once(partial(self.draw, *policies), sample)
         loss, size, log = self.learn(model, policies, collected, sample)
         return loss, size, log | term_sums
+
+    def collect_once(self, draw: Callable[[], Drawn], sample: dict[str, Any]) -> tuple[Collected, Log]:
+        """A batch that is learned from again has a place, "kept", for what its first step collects."""
+        kept = sample.get("kept") or SimpleNamespace(samples=None)
+        kept.samples = kept.samples or self.collect(draw(), sample)
+        return kept.samples
 
     def collect(self, drawn: Drawn, sample: dict[str, Any]) -> tuple[Collected, Log]:
         """The first step, which has no gradient: texts with their rewards, and the sums of its terms."""
@@ -96,9 +104,12 @@ class SelfCritical(FairseqCriterion):
             log |= sums
         if alpha < 1:
             references = sample["target"].unsqueeze(1)
-            total, tokens = cross_entropy(model.decoder, policies.target.context, references)
-            loss = loss + (1 - alpha) * total / tokens
-            log["nll"] = total.detach()
+            # A batch may have uncaptioned photos alone. Every rank must still log the same figures.
+            log["nll"] = references.new_zeros(()).float()
+            if sample["ntokens"]:
+                total, tokens = cross_entropy(model.decoder, policies.target.context, references)
+                loss = loss + (1 - alpha) * total / tokens.clamp(min=1)
+                log["nll"] = total.detach()
         # fairseq takes the mean of an update's passes, weighted by their sizes. By tokens, that is the policy
         # gradient of one large batch. A lone pass needs no weight, and so no count from the device.
         size = log["tokens"] if collected and self._shares_updates else images
@@ -124,7 +135,7 @@ class SelfCritical(FairseqCriterion):
 
         # Importance weights, and the target's loss. `log_trained` is log π with its gradient.
         not_padding = tokens != PAD
-        log_behaviour = samples.log_probs_of(tokens) if behaviour else rescored.log_target
+        log_behaviour = samples.log_probs_of(tokens) if self.is_off_policy else rescored.log_target
         log_ratio = rescored.log_target - log_behaviour
         weight = self.weighting(log_ratio, not_padding)
         loss = policy_gradient_loss(rescored.log_trained, log_ratio, advantage, weight, self.kl_weight)
@@ -187,7 +198,7 @@ class SelfCritical(FairseqCriterion):
         if not sums["nsentences"]:
             return
         metrics.log_scalar("loss", sums["loss"] / sums["nsentences"], sums["nsentences"], round=4)
-        if "nll" in sums:
+        if "nll" in sums and sums["ntokens"]:
             bits = sums["nll"] / sums["ntokens"] / math.log(2)
             metrics.log_scalar("nll_loss", bits, sums["ntokens"], round=3)
         if "reward" in sums:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+from osct_plugin.errors import require, some_of
 from osct_plugin.files import digest_of, digest_of_json
 from osct_plugin.progress import tracked
 from osct_plugin.sources.captions.embedded import is_embedded
@@ -39,6 +40,11 @@ def has_own_photos(example: Example) -> bool:
     if not example.digests:
         return bool(example.images) and all(Path(path).is_file() for path in example.images)
     return [*map(_photo_digest, example.images)] == example.digests
+
+
+def require_photos(examples: Sequence[Example], needed_by: str, remedy: str) -> None:
+    missing = [one.id for one in examples if not has_own_photos(one)]
+    require(not missing, f"{needed_by} needs the photos of {some_of(missing)}. {remedy}")
 
 
 def _photo_digest(path: str) -> str:

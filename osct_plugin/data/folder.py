@@ -12,7 +12,7 @@ from osct_plugin.data.digests import digests_of, has_own_photos, marks_of
 from osct_plugin.data.staging import MANIFEST, current
 from osct_plugin.errors import UserError, some_of
 from osct_plugin.files import digest_of, digest_of_json, note_input
-from osct_plugin.sources.example import SPLITS, Example, Fields
+from osct_plugin.sources.example import HELD_OUT, SPLITS, Example, Fields
 from osct_plugin.text.segmenters import stored_segmenter
 from osct_plugin.text.subwords import restore_vocabulary
 from osct_plugin.text.vocabulary import SPECIAL_SYMBOLS, Vocabulary
@@ -104,7 +104,7 @@ class DataFolder:
     def held_out_among(self, marks: frozenset[str]) -> list[str]:
         """The ids of its held-out examples that a model with these marks has trained on."""
         examples = self.all_examples() if marks else []
-        return [one.id for one in examples if one.split != "train" and marks & marks_of(one)]
+        return [one.id for one in examples if one.split in HELD_OUT and marks & marks_of(one)]
 
     def digests(self, with_features: bool = True) -> dict[str, str]:
         """Of all that training reads, wherever the folder and its photos are."""
@@ -175,7 +175,7 @@ def write_text_files(
     counts: Mapping[str, int],
 ) -> None:
     """Write all of a DATA folder but its features. `counts` says how often training uses each token."""
-    for split in SPLITS:
+    for split in dict.fromkeys([*SPLITS, *manifest.counts]):
         with (folder / f"{split}.jsonl").open("w", encoding="utf-8") as file:
             for example in examples:
                 if example.split == split:

@@ -21,6 +21,9 @@ class DataOptions(ReadingOptions):
     """`None` leaves the choice to osct."""
 
     images: AnyPath | None = flag("where the photos are (default: anywhere below SOURCE)", "DIR", Path)
+    uncaptioned: AnyPath | None = flag(
+        "a folder or table of more photos, which RL learns from too", "PHOTOS", Path
+    )
     skip_missing: bool = flag("leave out images without a readable photo or features", default=False)
     seed: int = flag("for all that is drawn at random (default: 1)", parse=int, default=1)
 

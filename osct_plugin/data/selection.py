@@ -4,7 +4,7 @@ import logging
 import os
 import random
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from osct_plugin.progress import tracked
 from osct_plugin.sources.captions.cells import is_reviewed
 from osct_plugin.sources.captions.embedded import is_embedded, unpack_photos
 from osct_plugin.sources.captions.record import checked
-from osct_plugin.sources.example import RESTVAL, Example
+from osct_plugin.sources.example import RESTVAL, UNCAPTIONED, Example
 from osct_plugin.sources.image_names import coco_number, files_below, is_photo
 from osct_plugin.sources.provenance import PhotoFolder
 from osct_plugin.text.ptb import has_words
@@ -125,12 +125,35 @@ class Selection:
         )
         splits.warn_of_leaks(self.images, photos, groups, column, self.notices)
 
+    def keep_apart_from(self, held_out: list[Example], column: str | None, scratch: Path) -> None:
+        """Leave out copies of those examples' photos, and any others of their groups."""
+        both = Selection([*held_out, *self.images])
+        both._looks = self._looks
+        both.look_at_photos(scratch)
+        links = splits.copied_photos(both.images, both._looks) + splits.same_group(both.images, column)
+        linked = splits.linked_to_first(len(held_out), len(both.images), links)
+        self._keep(
+            [len(held_out) + place not in linked for place in range(len(self.images))],
+            "without captions that copy a held-out one, or share its group",
+        )
+
+    def keep_at_most(self, counts: Mapping[str, int], seed: int) -> None:
+        """Of each split that has a count."""
+        drawn = splits.shuffled(self.images, seed)
+        spare = {
+            one.id
+            for split, count in counts.items()
+            for one in [one for one in drawn if one.split == split][count:]
+        }
+        self._keep([one.id not in spare for one in self.images], "that the plan has no time for")
+
     def keep_found(self, found: Sequence[Found | None], what: str, flag: str, skip: bool) -> list[Found]:
         """Leave out the images for which nothing was found, if `skip`. Otherwise they are an error."""
         missing = [image.id for image, one in zip(self.images, found, strict=True) if one is None]
         if missing and (not skip or len(missing) == len(found)):
+            kind = UNCAPTIONED if self.images[0].split == UNCAPTIONED else "captioned"
             raise UserError(
-                f"{len(missing):,} of {len(found):,} captioned images have no {what}: "
+                f"{len(missing):,} of {len(found):,} {kind} images have no {what}: "
                 f"{some_of(missing, 10)}. "
                 f"Check {flag}, or leave them out with --skip-missing."
             )

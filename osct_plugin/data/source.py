@@ -1,6 +1,6 @@
 """From captions, with photos or their features, to a DATA folder."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,10 +11,11 @@ from osct_plugin.data import selection, staging
 from osct_plugin.data.digests import digests_of, marks_of
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.data.options import DataOptions
+from osct_plugin.data.uncaptioned import Uncaptioned
 from osct_plugin.files import digest_of, digest_of_json
 from osct_plugin.sources.captions.cells import is_reviewed
 from osct_plugin.sources.captions.discovery import read_captions
-from osct_plugin.sources.example import Example
+from osct_plugin.sources.example import UNCAPTIONED, Example
 from osct_plugin.sources.provenance import PhotoFolder, Provenance
 from osct_plugin.text.segmenters import Segmenter, choose_segmenter
 from osct_plugin.text.vocabulary import Vocabulary
@@ -74,7 +75,10 @@ class Source:
             self._selection.draw_splits(options.seed, options.group_column, trained_on | self._reviewed())
         self._selection.add_training_texts(repeated)
         self.imported = self._existing_features() if options.features else None
-        """The features, if --features has them all."""
+        """The features, if --features has them for all the captioned examples."""
+        self.uncaptioned = (
+            Uncaptioned(Path(options.uncaptioned), options, self._finder) if options.uncaptioned else None
+        )
 
     def _add(self, path: Path, examples: list[Example], has_others: bool) -> list[tuple[str, list[str]]]:
         """Gives the ids and the further texts of the photos that an earlier source had."""
@@ -93,9 +97,7 @@ class Source:
             if known := ids.get(tuple(example.digests) or example.id):
                 repeated.append((known, example.references))
                 continue
-            key = example.id
-            while key in self._entries:
-                key = f"{path.stem}/{key}"
+            key = self._free_id(example.id, path.stem)
             whole.images.append(replace(example, id=key))
             self._entries[key], self.given_splits[key] = entry, given[example.id]
         return repeated
@@ -135,6 +137,7 @@ class Source:
     def digests(self) -> dict[str, str]:
         """Of all that a DATA folder would be made from."""
         found = digests_of(self._selection.images) | {"splits": digest_of_json([*self.given_splits.values()])}
+        found |= {"uncaptioned photos": self.uncaptioned.digest()} if self.uncaptioned else {}
         files = self.imported.files if self.imported else ()
         return found | {"features": digest_of_json([digest_of(file) for file in files])}
 
@@ -142,8 +145,10 @@ class Source:
         if not self.imported:
             self._selection.keep_readable_photos(out / PHOTOS, self._options.skip_missing)
 
-    def write(self, out: Path, vocabulary: Vocabulary, extractor: "ExtractorOptions") -> Prepared:
-        """Do the long work."""
+    def write(
+        self, out: Path, vocabulary: Vocabulary, extractor: "ExtractorOptions", most: Mapping[str, int]
+    ) -> Prepared:
+        """Do the long work. `most` has a count for each split that is not wanted whole."""
         from osct_plugin.data.reuse import with_new_photos
         from osct_plugin.data.writing import summarise, write_folder
         from osct_plugin.vision.extractors import ExtractorOptions, build_extractor
@@ -151,15 +156,32 @@ class Source:
         staging.check_destination(out)
         self.keep_readable_photos(out)
         self._selection.check_splits(self._options.group_column)
+        if self.uncaptioned:
+            self._add_uncaptioned(
+                self.uncaptioned, most.get(UNCAPTIONED, len(self.uncaptioned.examples)), out
+            )
+        self._selection.keep_at_most(most, self._options.seed)
         images = self.images
         text = summarise(images, vocabulary, self._options.max_length)
-        features = self.imported or self._existing_features()
+        features = self._existing_features()
         if not features:
             reused, entries = self._finder.identity, [self._entries[one.id] for one in images]
             extractor = ExtractorOptions.recorded_in(reused) if reused else extractor
             features = with_new_photos(images, entries, build_extractor(extractor))
         write_folder(out, images, text, features, self._selection.notices)
         return Prepared(text, features, self._selection.notices.skipped)
+
+    def _add_uncaptioned(self, uncaptioned: Uncaptioned, count: int, out: Path) -> None:
+        whole = self._selection
+        for example, entry in uncaptioned.take(
+            count, whole, [self._entries[one.id] for one in whole.images], out / PHOTOS
+        ):
+            key = self._free_id(example.id, UNCAPTIONED)
+            whole.images.append(replace(example, id=key))
+            self._entries[key] = entry
+
+    def _free_id(self, key: str, prefix: str) -> str:
+        return self._free_id(f"{prefix}/{key}", prefix) if key in self._entries else key
 
     def _existing_features(self) -> "FeatureSource | None":
         from osct_plugin.sources.features.index import imported_features

@@ -76,6 +76,16 @@ def with_drawn_splits(
     return [replace(one, split=drawn.get(place, one.split)) for place, one in enumerate(examples)]
 
 
+def shuffled(examples: Sequence[Example], seed: int) -> list[Example]:
+    """By their own names, and in another way than the splits are drawn."""
+    return sorted(examples, key=lambda one: digest_of_json([one.id, seed]))
+
+
+def linked_to_first(first: int, count: int, links: Links) -> set[int]:
+    """Of `count` places, those that any chain of links joins to one of the `first` few."""
+    return {place for group in _joined(count, links) if group[0] < first for place in group}
+
+
 def warn_of_leaks(
     examples: Sequence[Example], photos: Links, groups: Links, column: str | None, notices: Notices
 ) -> None:

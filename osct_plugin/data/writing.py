@@ -1,7 +1,7 @@
 """From captioned images and their features to a DATA folder."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from osct_plugin.data import folder, staging
 from osct_plugin.data.features import write_features
 from osct_plugin.errors import UserError
 from osct_plugin.notices import Notices
-from osct_plugin.sources.example import SPLITS, Example
+from osct_plugin.sources.example import SPLITS, UNCAPTIONED, Example
 from osct_plugin.sources.regions import FeatureSource
 from osct_plugin.text.segmenters import Segmenter
 from osct_plugin.text.vocabulary import Vocabulary, WordVocabulary
@@ -51,8 +51,8 @@ def summarise(images: list[Example], vocabulary: Vocabulary, max_length: int | N
     """The length limit and each split's counts, for examples that each have a split."""
     if (max_length or 0) > limits.WORDS_IN_A_TEXT:
         raise UserError(f"--max-length is at most {limits.WORDS_IN_A_TEXT:,}.")
-    tokens: dict[str | None, Counter[str]] = {split: Counter() for split in SPLITS}
-    lengths: dict[str | None, list[int]] = {split: [] for split in SPLITS}
+    tokens: dict[str | None, Counter[str]] = defaultdict(Counter)
+    lengths: dict[str | None, list[int]] = defaultdict(list)
     for image in images:
         for text in map(vocabulary.tokenise, image.references):
             tokens[image.split].update(text)
@@ -67,7 +67,7 @@ def summarise(images: list[Example], vocabulary: Vocabulary, max_length: int | N
             "unknown_tokens": sum(n for token, n in tokens[split].items() if token not in vocabulary.ids),
             "cut_references": sum(length >= max_length for length in lengths[split]),
         }
-        for split in SPLITS
+        for split in (*SPLITS, UNCAPTIONED)
         if any(image.split == split for image in images)
     }
     return TextSummary(vocabulary, max_length, counts, tokens["train"])

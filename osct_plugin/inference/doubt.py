@@ -12,7 +12,7 @@ import numpy as np
 from osct_plugin.data.digests import has_own_photos
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.errors import UserError
-from osct_plugin.inference.splits import decoded
+from osct_plugin.inference.splits import written
 from osct_plugin.metrics.match import Match
 from osct_plugin.metrics.overlap import ReferenceSet
 from osct_plugin.progress import tracked
@@ -56,11 +56,9 @@ class Doubt:
         )
 
 
-def fit_doubt(checkpoint: Path, data: DataFolder, beam: int, untuned: bool) -> Doubt:
-    """`untuned` leaves out an adapter."""
+def fit_doubt(validation_texts: Path, data: DataFolder) -> Doubt:
     examples, words = data.examples("valid")[:MOST_EXAMPLES], data.vocabulary.segmenter.words
-    found = tracked(decoded(checkpoint, data, examples, beam, untuned), "Doubt", len(examples))
-    scores, texts = zip(*found, strict=True)
+    scores, texts = zip(*written(validation_texts)[:MOST_EXAMPLES], strict=True)
     references = ReferenceSet([[*map(words, one.references)] for one in examples], None)
     qualities = [references.cider(row, words(text)) for row, text in enumerate(texts)]
     extractor, matches = data.manifest.extractor, []
@@ -73,7 +71,8 @@ def fit_doubt(checkpoint: Path, data: DataFolder, beam: int, untuned: bool) -> D
         try:
             match = Match()
             matches = match(
-                [*map(data.vocabulary.polish, texts)], [match.embed(one.images) for one in examples]
+                [*map(data.vocabulary.polish, texts)],
+                [match.embed(one.images) for one in tracked(examples, "Doubt", len(examples))],
             )
         except UserError as error:
             logger.warning("doubt will go by the texts' probability alone. %s", error)

@@ -1,9 +1,11 @@
 """A checkpoint on one split of a DATA folder: its texts, and its validation figures."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from osct_plugin.data.features import FeatureFile
@@ -24,61 +26,85 @@ def footer(split: str, beam: int) -> str:
     return f"Generate {split} with beam={beam}: as osct caption decodes\n"
 
 
-def write_split_texts(
-    checkpoint: Path, data: DataFolder, split: str, out: Path, beam: int, untuned: bool
-) -> None:
-    """In the format of `fairseq-generate`. `untuned` leaves out an adapter."""
-    examples, lines = data.examples(split), []
-    for row, (score, text) in enumerate(decoded(checkpoint, data, examples, beam, untuned)):
-        # As in fairseq's own output, the reference shows later which data the texts were for.
-        lines += [f"T-{row}\t{' '.join(reference.split())}\n" for reference in examples[row].references[:1]]
-        lines.append(f"H-{row}\t{score:.4f}\t{text}\n")
-    write_text(out, "".join(lines) + footer(split, beam))
+class SplitDecoder:
+    """It decodes as `osct caption` does, from the stored features. `untuned` leaves out an adapter."""
+
+    def __init__(self, checkpoint: Path, data: DataFolder, untuned: bool) -> None:
+        self._checkpoint, self._data, self._untuned = checkpoint, data, untuned
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        decoder = Decoder(open_alone(self._checkpoint))
+        if self._untuned:
+            decoder.model.decoder.forget_adapter()
+        return decoder
+
+    def write(self, split: str, beam: int, out: Path) -> None:
+        """In the format of `fairseq-generate`."""
+        examples, lines = self._data.examples(split), []
+        for row, (score, text) in enumerate(self._decoded(examples, beam)):
+            # As in fairseq's own output, the reference shows later which data the texts were for.
+            lines += [
+                f"T-{row}\t{' '.join(reference.split())}\n" for reference in examples[row].references[:1]
+            ]
+            lines.append(f"H-{row}\t{score:.4f}\t{text}\n")
+        write_text(out, "".join(lines) + footer(split, beam))
+
+    def _decoded(self, examples: Sequence[Example], beam: int) -> Iterator[tuple[float, str]]:
+        data, decoder = self._data, self._decoder
+        with data.reading(FEATURES) as path:
+            features = FeatureFile(path)
+        data.check_features(features, examples)
+        vocabulary = decoder.vocabulary
+        # Beside subwords, an earlier model's words are read as finished text.
+        spell = vocabulary.text if data.vocabulary.subwords and not vocabulary.subwords else vocabulary.spell
+        decoder.check_fields(examples)
+        dataset = CaptionDataset(
+            "", examples, features, vocabulary, decoder.max_length, with_fields=decoder.reads_fields
+        )
+        size = PRETRAINED_BATCH_SIZE if decoder.model.decoder.is_frozen else BATCH_SIZE
+        for rows in _batches(len(examples), size):
+            batch = dataset.collater([dataset[row] for row in rows])
+            for best, *_ in decoder.search(batch["net_input"], beam):
+                yield float(best["score"]), spell(best["tokens"].tolist())
+
+
+def written(path: Path) -> list[tuple[float, str]]:
+    """Each example's score and text, from a file of `SplitDecoder`'s."""
+    lines = [line.split("\t", 2) for line in path.read_text("utf-8").split("\n") if line.startswith("H-")]
+    return [(float(score), text) for _, score, text in lines]
 
 
 def validation_figures(
-    checkpoint: Path, data: DataFolder, terms: tuple[Term, ...], untuned: bool
+    texts: Path, data: DataFolder, terms: tuple[Term, ...], before: Path | None = None
 ) -> dict[str, float]:
-    """What training's validation would give this model, whose vocabulary may be another than the data's."""
+    """CIDEr and the reward of a file of validation texts, on the scales of training's own validation.
+
+    Args:
+        before: another model's texts, for the standard error of each figure's gap from theirs.
+    """
     examples, vocabulary = data.examples("valid"), data.vocabulary
-    texts = [
-        torch.tensor([*vocabulary.encode(text), END])
-        for _, text in decoded(checkpoint, data, examples, 1, untuned)
-    ]
+
+    def scores(path: Path, reward: Reward) -> Tensor:
+        tokens = [torch.tensor([*vocabulary.encode(text), END]) for _, text in written(path)]
+        return torch.cat(
+            [
+                reward(
+                    pad_sequence([tokens[row] for row in rows], True, PAD).unsqueeze(1), reward.batch(rows)
+                )
+                for rows in _batches(len(examples), BATCH_SIZE)
+            ]
+        )
+
     figures = {}
     for name, scale, settings in ("cider", 100, RewardSettings()), (SUM, 1, RewardSettings(terms)):
-        reward, total = Reward(settings, examples, vocabulary), 0.0
-        for rows in _batches(len(examples), BATCH_SIZE):
-            tokens = pad_sequence([texts[row] for row in rows], True, PAD).unsqueeze(1)
-            total += float(reward(tokens, reward.batch(rows)).sum())
+        reward = Reward(settings, examples, vocabulary)
+        own = scale * scores(texts, reward)
         # Rounded as the log's figures are, so that equal models tie.
-        figures[name] = round(scale * total / len(examples), 2 if name == "cider" else 6)
+        figures[name] = round(float(own.mean()), 2 if name == "cider" else 6)
+        if before and len(own) > 1:
+            figures[f"{name}_error"] = float((own - scale * scores(before, reward)).std()) / len(own) ** 0.5
     return figures
-
-
-def decoded(
-    checkpoint: Path, data: DataFolder, examples: Sequence[Example], beam: int, untuned: bool
-) -> Iterator[tuple[float, str]]:
-    """Each example's best score and text, as `osct caption` decodes, from the stored features."""
-    decoder = Decoder(open_alone(checkpoint))
-    if untuned:
-        decoder.model.decoder.forget_adapter()
-    with data.reading(FEATURES) as path:
-        features = FeatureFile(path)
-    data.check_features(features, examples)
-    vocabulary = decoder.vocabulary
-    # Beside subwords, an earlier model's words are read as finished text.
-    spell = vocabulary.text if data.vocabulary.subwords and not vocabulary.subwords else vocabulary.spell
-    decoder.check_fields(examples)
-    dataset = CaptionDataset(
-        "", examples, features, vocabulary, decoder.max_length, with_fields=decoder.reads_fields
-    )
-    for rows in _batches(
-        len(examples), PRETRAINED_BATCH_SIZE if decoder.model.decoder.is_frozen else BATCH_SIZE
-    ):
-        batch = dataset.collater([dataset[row] for row in rows])
-        for best, *_ in decoder.search(batch["net_input"], beam):
-            yield float(best["score"]), spell(best["tokens"].tolist())
 
 
 def _batches(count: int, size: int) -> list[range]:

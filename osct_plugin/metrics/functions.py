@@ -38,6 +38,7 @@ RESERVED_NAMES = frozenset(
         "against",
         "intervals",
         "stripped",
+        "greedy",
         "cider",
         "cider_stripped",
         "bleu4",

@@ -15,7 +15,10 @@ from osct_plugin.vision.photos import load_photo, upright_rgb
 from osct_plugin.vision.vision_models import hub_commit, transformers_quiet
 
 MODEL = "google/siglip2-base-patch16-224"
-BATCH_SIZE = 16
+GPU_BATCH_SIZE = 64
+"""A CPU is nearly as quick with one sentence at a time, and then its rounding never depends on the others."""
+MOST_KEPT = 2**15
+"""Sentences whose embeddings are kept, since RL draws the same ones again and again."""
 Photo = str | Path | Image.Image
 
 _SENTENCE_END = regex.compile(
@@ -44,6 +47,7 @@ class Match:
             reason = str(error).strip().splitlines()[0]
             raise UserError(f"Cannot load {MODEL}, which match needs: {reason} Check the network.") from error
         self._length = self._model.config.text_config.max_position_embeddings
+        self._vectors: dict[tuple[int, ...], Tensor] = {}
         self.signature = f"{MODEL}@{(hub_commit(MODEL) or 'folder')[:7]}|sentences:mean"
 
     @torch.inference_mode()
@@ -56,18 +60,20 @@ class Match:
         ]
         pixels = self._photos(images=opened, return_tensors="pt", input_data_format="channels_last")
         vectors = self._model.vision_model(pixels["pixel_values"].to(self._device)).pooler_output
-        return functional.normalize(vectors).mean(dim=0)
+        return functional.normalize(vectors).mean(dim=0).cpu()
 
     @torch.inference_mode()
     def __call__(self, texts: Sequence[str], photos: Sequence[Tensor]) -> list[float]:
         """Each text against its photos from `embed`. A text with no words scores 0."""
         parts = [self._parts(text) for text in texts]
-        distinct = [*dict.fromkeys(part for text in parts for part in text)]
-        vectors: dict[tuple[int, ...], Tensor] = {}
-        for start in range(0, len(distinct), BATCH_SIZE):
-            batch = distinct[start : start + BATCH_SIZE]
+        if len(self._vectors) > MOST_KEPT:
+            self._vectors.clear()
+        vectors, size = self._vectors, 1 if self._device.type == "cpu" else GPU_BATCH_SIZE
+        new = [*dict.fromkeys(part for text in parts for part in text if part not in vectors)]
+        for start in range(0, len(new), size):
+            batch = new[start : start + size]
             found = self._model.text_model(torch.tensor(batch, device=self._device)).pooler_output
-            vectors.update(zip(batch, functional.normalize(found), strict=True))
+            vectors.update(zip(batch, functional.normalize(found).cpu(), strict=True))
         return [
             100 * fmean([float(vectors[part] @ photo) for part in text] or [0])
             for text, photo in zip(parts, photos, strict=True)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from osct_plugin import __version__
-from osct_plugin.data.digests import has_own_photos
-from osct_plugin.errors import require, some_of
+from osct_plugin.data.digests import require_photos
+from osct_plugin.errors import require
 from osct_plugin.metrics import readability, significance
 from osct_plugin.metrics.functions import UserFunction, is_function, shown_name
 from osct_plugin.metrics.meteor import MeteorCounter, Pair, meteor, meteor_pair
@@ -156,10 +156,7 @@ class Scorer:
     def _matches(self, texts: Sequence[str], ids: Sequence[str]) -> list[float]:
         """Each photo is embedded once, for all the systems."""
         new = [self._references.images[key] for key in ids if key not in self._photos]
-        missing = [one.id for one in new if not has_own_photos(one)]
-        require(
-            not missing, f"match needs the photos of {some_of(missing)}. Name their folder with --images."
-        )
+        require_photos(new, "match", "Name their folder with --images.")
         for one in tracked(new, "Photos", len(new)):
             self._photos[one.id] = self._match.embed(one.images)
         return self._match(texts, [self._photos[key] for key in ids])

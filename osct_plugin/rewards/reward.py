@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from osct_plugin.metrics.overlap import rouge_l
+from osct_plugin.rewards.matching import MatchReward
 from osct_plugin.rewards.ngrams import EVALUATION_SIGMA, ReferenceNgrams
-from osct_plugin.rewards.spec import CIDER_ALONE, Term
+from osct_plugin.rewards.spec import CIDER_ALONE, OF_REFERENCES, Term
 from osct_plugin.rewards.words import Samples, SegmentedWordIds, WordIds
 from osct_plugin.sources.example import Example
 from osct_plugin.text.segmenters import Segmenter
@@ -34,7 +35,7 @@ class RewardSettings:
 
 
 class Reward:
-    """Scores samples against the examples of one split."""
+    """Scores samples against examples. Uncaptioned ones come last, and get 0 from terms of references."""
 
     padding: ClassVar = ReferenceNgrams.PADDING | {"rows": (0, 0)}
 
@@ -43,8 +44,11 @@ class Reward:
         self.word_ids = (SegmentedWordIds if vocabulary.subwords else WordIds)(vocabulary, settings.end_token)
         segment = vocabulary.segmenter.words
         references = [
-            [self.word_ids.of_reference(segment(text)) for text in one.references] for one in examples
+            [self.word_ids.of_reference(segment(text)) for text in one.references]
+            for one in examples
+            if one.references
         ]
+        self._captioned, self._match = len(references), MatchReward(examples)
         self.ngrams = ReferenceNgrams(references, self.word_ids.limit)
         self.on_device = self.word_ids.on_device and all(
             term.name in ("cider", "bleu4") for term in settings.terms
@@ -53,7 +57,10 @@ class Reward:
 
     def batch(self, rows: Sequence[int]) -> dict[str, Tensor]:
         """What it will need to score these examples. The loader puts this in the batch, as "references"."""
-        return self.ngrams.select(rows) | {"rows": torch.tensor(rows)}
+        # Another's references stand in for an uncaptioned example's, so that no shape is empty.
+        return self.ngrams.select([row if row < self._captioned else 0 for row in rows]) | {
+            "rows": torch.tensor(rows)
+        }
 
     def __call__(
         self, tokens: Tensor, batch: dict[str, Tensor], parts: dict[str, Tensor] | None = None
@@ -66,6 +73,9 @@ class Reward:
         samples = Samples(tokens, self._vocabulary)
         words = self.word_ids.of_samples(samples)
         scores = {term.name: self._score(term, samples, words, batch) for term in self.settings.terms}
+        if self._captioned < len(self._examples):
+            has_references = (batch["rows"] < self._captioned).unsqueeze(1)
+            scores |= {name: scores[name] * has_references for name in scores.keys() & OF_REFERENCES}
         if parts is not None:
             parts.update(scores)
             if self._vocabulary.segmenter.is_english:
@@ -81,10 +91,15 @@ class Reward:
         owners = [row for row in rows for _ in range(samples.tokens.size(1))]
         if term.function:
             return samples.as_grid(term.function(samples.texts, [self._examples[row] for row in owners]))
+        if term.name == "match":
+            return samples.as_grid(self._match(samples.texts, owners))
         assert term.name == "rouge_l", f"The built-in reward {term.name} needs its own case here."
         references = {
             row: [*map(self._vocabulary.segmenter.words, self._examples[row].references)] for row in rows
         }
         return samples.as_grid(
-            [rouge_l(text, references[row]) for text, row in zip(samples.words, owners, strict=True)]
+            [
+                rouge_l(text, references[row]) if references[row] else 0
+                for text, row in zip(samples.words, owners, strict=True)
+            ]
         )

@@ -1,13 +1,15 @@
 """The value of --reward: terms joined by commas, each NAME or NAME=WEIGHT."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from osct_plugin.errors import UserError, require
 from osct_plugin.metrics.functions import UserFunction, is_function, shown_name
 
-BUILT_IN = ("cider", "bleu4", "rouge_l")
+OF_REFERENCES = ("cider", "bleu4", "rouge_l")
+BUILT_IN = (*OF_REFERENCES, "match")
 SUM = "reward_sum"
 """The name of the weighted sum in validation."""
 
@@ -50,6 +52,15 @@ def parse_reward(
     return tuple(terms) or CIDER_ALONE
 
 
+def require_without_references(weights: Mapping[str, float], remedy: str) -> None:
+    """Refuse a reward, given by its terms' weights, that gives every text of an uncaptioned photo 0."""
+    require(
+        any(weight for name, weight in weights.items() if name not in OF_REFERENCES),
+        f"The reward {','.join(weights)} cannot score an uncaptioned photo, which has no references. "
+        f"Add match or a function of your own to --reward. {remedy}",
+    )
+
+
 def weights_of(spec: str | None) -> dict[str, float]:
     """Each term's weight, by its name. It imports nothing."""
     return {shown_name(name): weight for name, weight in map(_name_and_weight, (spec or "cider").split(","))}
@@ -58,7 +69,7 @@ def weights_of(spec: str | None) -> dict[str, float]:
 def _name_and_weight(term: str) -> tuple[str, float]:
     name, weight = _split_weight(term.strip())
     built_in = name.lower().replace("-", "").replace("rougel", "rouge_l")
-    return built_in if built_in in (*BUILT_IN, "match") else name, weight
+    return built_in if built_in in BUILT_IN else name, weight
 
 
 def _split_weight(term: str) -> tuple[str, float]:

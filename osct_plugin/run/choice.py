@@ -1,4 +1,4 @@
-"""The one place that decides which kind of model a command is about."""
+"""Which kind of model a command is about, by what the user has said."""
 
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,13 @@ def choose_kind(
     features: dict[str, Any] | None = None,
     model: str | None = None,
     earlier: EarlierModel | None = None,
-    photos: int | None = None,
+    is_open: bool = False,
 ) -> Kind:
-    """Take what the user has named, or else what the features were made for, or else what suits the data.
+    """Take what the user has named, or else what the features were made for, or else the usual.
 
     Args:
         features: their extractor's identity, if they exist already.
-        photos: how many there are to train on, if their number may decide.
+        is_open: whether a pretrained captioner is the usual, until `weighing` has seen the data.
     """
     if earlier:
         model = _model_of(earlier, model)
@@ -50,9 +50,8 @@ def choose_kind(
     if options.extractor and not options.vocabulary and is_captioner(options.extractor, options.image_size):
         return Pretrained(options.extractor)
     of_scratch = ("extractor", "vocabulary", "image_size", "grid", "pooling", "regions")
-    recipe = recipes.load("pretrained")
-    if photos and photos < recipe["below_photos"] and not any(getattr(options, name) for name in of_scratch):
-        return Pretrained(recipe["model"], is_chosen=True)
+    if is_open and not any(getattr(options, name) for name in of_scratch):
+        return Pretrained(recipes.load("pretrained")["model"], is_chosen=True)
     return Scratch()
 
 

@@ -23,6 +23,11 @@ def checkpoint_of(run: Path, stage: str) -> Path:
     return run / START if stage == "start" else run / stage / BEST
 
 
+def texts_file(split: str, greedy: bool = False) -> str:
+    """In a stage's folder."""
+    return f"{'greedy' if greedy else 'generate'}-{split}.txt"
+
+
 def metric_of(stage: Stage) -> str:
     """The validation figure that picks its best checkpoint."""
     return "cider" if weights_of(stage.flags.get("--reward")) == {"cider": 1} else SUM

@@ -75,6 +75,8 @@ def compare_variants(
             row[f"{goal} less {first} (95%)"] = (
                 f"{number(goal, gap['difference'], '+')} ({span(goal, gap['interval'], '+')})" if gap else ""
             )
+        if all("greedy" in one for all_seeds in figures.values() for one in all_seeds):
+            row["greedy CIDEr"] = _cell([one["greedy"] for one in seeds], "CIDEr", "CIDEr")
         main_columns = [*row]
         row |= {metric: _cell(seeds, metric, metric) for metric in metrics}
         if any(one["commonest_endings"] for all_seeds in figures.values() for one in all_seeds):

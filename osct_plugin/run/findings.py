@@ -27,6 +27,8 @@ class Gain:
     interval: Sequence[float]
     subject: str | None = None
     """What is compared, if that is not RL with its own warm start."""
+    greedy: "Gain | None" = None
+    """The same without a beam, as a served model is decoded."""
 
     @property
     def direction(self) -> int:
@@ -36,19 +38,20 @@ class Gain:
     def verdict(self) -> str:
         return "unsure" if not self.direction else "better" if self.direction * self.weight > 0 else "worse"
 
-    def __str__(self) -> str:
+    def _change(self, label: str = "") -> str:
         before, after = number(self.metric, self.before), number(self.metric, self.after)
-        change, interval = (
-            number(self.metric, self.after - self.before, "+"),
-            span(self.metric, self.interval, "+"),
-        )
+        change = number(self.metric, self.after - self.before, "+")
+        return f"from {before} to {after} ({change}, {label}{span(self.metric, self.interval, '+')})"
+
+    def __str__(self) -> str:
         score = f"{self.split} {self.metric}"
         if self.subject:
             what = f"{self.subject}, {score} {('went', 'rose', 'fell')[self.direction]}"
         else:
             what = f"RL ({self.stage}) {('moved', 'raised', 'lowered')[self.direction]} {score}"
         doubt = "" if self.direction else ", which may be luck"
-        return f"{what} from {before} to {after} ({change}, 95% interval {interval}){doubt}."
+        greedy = f" For greedy texts it went {self.greedy._change()}." if self.greedy else ""
+        return f"{what} {self._change('95% interval ')}{doubt}.{greedy}"
 
 
 @dataclass(frozen=True)
@@ -142,13 +145,19 @@ def _no_gain(stage: Trained, warm_start: Trained, gains: Sequence[Gain]) -> Find
             f"{use_warm_start} Check the reward, or try a lower --lr.",
         )
     after, before = stage.validation.get(stage.metric), warm_start.validation.get(stage.metric)
-    if after is not None and before is not None and after <= before and stage.reward == warm_start.reward:
+    if (
+        after is not None
+        and before is not None
+        and after <= before
+        and stage.reward == warm_start.reward
+        and not stage.is_model
+    ):
         return Finding(
             f"RL ({stage.name}) did no better than the warm start on validation: "
             f"{number(stage.metric, after)} against {number(stage.metric, before)}.",
             f"{use_warm_start} RL needs more photos, or more time with --effort or --minutes.",
         )
-    if verdicts == {"unsure"}:
+    if verdicts == {"unsure"} and not any(gain.greedy and gain.greedy.verdict == "better" for gain in gains):
         return Finding(
             f"RL ({stage.name}) is no better than the warm start beyond the noise of these test photos.",
             "Add test photos to tell, or train for longer with --effort or --minutes.",

@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,14 @@ from osct_plugin.run.findings import too_few_photos
 from osct_plugin.run.kind import Kind, Task
 from osct_plugin.run.options import BUILT_IN_RECIPES, TrainOptions
 from osct_plugin.run.plan import make_plan
+from osct_plugin.run.pretrained import Pretrained
 from osct_plugin.run.recipe import read_recipe
 from osct_plugin.run.record import BY_CONTENT, DIGEST_IN_FORMAT_1, RECORD, Record, read_record
 from osct_plugin.run.scratch import TARGETS
 from osct_plugin.run.stages import Machine, Plan, Stage
 from osct_plugin.run.training_data import TrainingData
+from osct_plugin.run.weighing import Choice, weigh
+from osct_plugin.sources.example import UNCAPTIONED
 from osct_plugin.text.vocabulary import Vocabulary
 from osct_plugin.vision.extractors import ExtractorOptions
 
@@ -67,6 +70,7 @@ class Job:
             raise UserError("--variants, --seeds and --profile are for --recipe FILE.yaml.")
         self.earlier = EarlierModel.open(options.from_, "--from is a checkpoint") if options.from_ else None
         self._data = TrainingData(paths_of(options.source), options, self.run / "data", self.earlier)
+        self._choice = cache(self._choose)
 
     def command(self, stage: Stage, minutes: float | None = None) -> list[str]:
         return stage_command(
@@ -113,7 +117,9 @@ class Job:
                 record = replace(record, plan=self._plan(record), recipe=recipe, model=None)
             record = replace(record, source=record.source | source, data=data)
         else:
-            self._data.check_destination(None)
+            # A record that has begun no stage still vouches for the RUN/data that was written under it.
+            if not (record and (record.settings, record.source) == (settings, source)):
+                self._data.check_destination(None)
             record = Record(settings, self._plan(None), recipe, source, data)
         say(record.plan.describe())
         return record
@@ -123,8 +129,13 @@ class Job:
             self._data.link()
         elif not self._data.ready:
             try:
+                machine = record.plan.machine or self.machine
+                kind = self._choice(machine).kind
                 self._data.source.write(
-                    self._data.folder, self._vocabulary, self._extractor(record.plan.machine or self.machine)
+                    self._data.folder,
+                    self._vocabulary(kind),
+                    self._extractor(kind, machine),
+                    record.plan.most_photos,
                 )
             except UserError:
                 if not record.entries:
@@ -134,39 +145,46 @@ class Job:
         record.data = record.data or data.digests()
         return data
 
-    @cached_property
-    def _kind(self) -> Kind:
+    def _choose(self, machine: Machine) -> Choice:
         recipe, options = self._recipe, self.options
         model = str(options.model) if options.model else None
         if recipe and not self.earlier and (recipe.model or recipe.size):
             model = model or recipe.model or TARGETS[0]
             model = f"{model}_{recipe.size}" if recipe.size and model in TARGETS else model
-        photos = sum(example.split == "train" for example in self._data.examples)
-        return choose_kind(
-            options, self._data.features, model, self.earlier, photos * (options.recipe != "paper")
-        )
+        kind = choose_kind(options, self._data.features, model, self.earlier, options.recipe != "paper")
+        if isinstance(kind, Pretrained) and kind.is_chosen:
+            return weigh(kind, self._task(self._vocabulary(kind), machine), options.minutes)
+        return Choice(kind)
 
-    @cached_property
-    def _vocabulary(self) -> Vocabulary:
+    def _vocabulary(self, kind: Kind) -> Vocabulary:
         if self._data.source and not self._data.ready:
-            return self._kind.vocabulary(self._data.source, self.options)
+            return kind.vocabulary(self._data.source, self.options)
         return DataFolder(self._data.folder).vocabulary
 
-    def _extractor(self, machine: Machine) -> ExtractorOptions:
-        return self._kind.extractor(self.options, len(self._data.examples), machine)
+    def _extractor(self, kind: Kind, machine: Machine) -> ExtractorOptions:
+        return kind.extractor(self.options, len(self._data.examples), machine)
+
+    def _task(self, vocabulary: Vocabulary, machine: Machine) -> Task:
+        options, size = self.options, self._data.size(vocabulary)
+        return Task(size, machine, options.effort, options.prompt, options.recipe == "paper", options.reward)
 
     def _plan(self, begun: Record | None) -> Plan:
         """Another recipe for a begun RUN is planned for the first machine, and keeps the stages it can."""
-        options, kind, data = self.options, self._kind, self._data
+        options, data = self.options, self._data
         machine = (begun and begun.plan.machine) or self.machine
+        choice = self._choice(machine)
+        kind, vocabulary = choice.kind, self._vocabulary(choice.kind)
+        task = self._task(vocabulary, machine)
+        size, part = task.data, task.data.cut_to(choice.most_photos)
+        plan = make_plan(kind, replace(task, data=part), options.minutes, options.seed, self._recipe)
+        plan = replace(plan, most_photos=choice.most_photos | plan.most_photos)
         features = ""
         if data.source and not data.features:
-            extractor = self._extractor(machine).name
+            extractor = self._extractor(kind, machine).name
             photos = sum(len(example.image_names) for example in data.source.new_examples)
+            photos = photos * (part.photos + part.held_out) // (size.photos + size.held_out)
+            photos += min(size.uncaptioned, plan.most_photos.get(UNCAPTIONED, 0))
             features = kind.cost_of_features(photos, machine) or f" Features: {extractor}."
-        size, vocabulary = data.size(self._vocabulary), self._vocabulary
-        task = Task(size, machine, options.effort, options.prompt, options.recipe == "paper")
-        plan = make_plan(kind, task, options.minutes, options.reward, options.seed, self._recipe)
 
         stages = []
         for stage in plan.stages:
@@ -176,14 +194,18 @@ class Job:
             trained = [stage for stage in stages if stage.role != "start"]
             check_stages(trained, self.command, vocabulary, data.training_texts, size.max_length)
 
+        warm_start = next(one for one in stages if one.role == "warm_start")
+        kind.check_fields(warm_start, data.uncaptioned[:1000], "Give --uncaptioned a table that has it.")
         reasons = [
             f"Data: {size.photos:,} training photos, with {size.references:,} references of "
             f"{size.mean_length:.0f} tokens on average. Machine: {machine}.",
-            *plan.reasons,
-            *kind.check_fields(next(one for one in stages if one.role == "warm_start"), data.examples),
+            *plan.reasons[:1],
+            *choice.reasons,
+            *plan.reasons[1:],
+            *kind.check_fields(warm_start, data.examples, "Check --prompt."),
             f"Vocabulary: {len(vocabulary.ids):,} {'sub' * bool(vocabulary.subwords)}words.{features}",
         ]
-        if self.earlier and self.earlier.reward and not options.reward:
+        if self.earlier and self.earlier.reward and not task.asks_for_rl:
             reasons.append(
                 f"The reward is CIDEr, unless --reward repeats the earlier model's: {self.earlier.reward}."
             )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from osct_plugin.data.options import FOR_PHOTOS, DataOptions
 from osct_plugin.data.source import Source
+from osct_plugin.data.uncaptioned import USUAL_SHARE, uncaptioned_an_epoch
 from osct_plugin.run import recipes
 from osct_plugin.run.earlier_model import EarlierModel
 from osct_plugin.run.stages import DataSize, Flags, Machine, Stage
@@ -23,6 +24,16 @@ class Task:
     effort: float = 1.0
     prompt: str | None = None
     follows_paper: bool = False
+    reward: str | None = None
+
+    @property
+    def asks_for_rl(self) -> bool:
+        """Whether there is a job that imitation cannot do."""
+        return bool(self.reward or self.data.uncaptioned)
+
+    def rl_photos(self) -> int:
+        """In an epoch of RL."""
+        return self.data.photos + uncaptioned_an_epoch(self.data.photos, self.data.uncaptioned, USUAL_SHARE)
 
     @property
     def bans_repeats(self) -> bool:
@@ -70,7 +81,11 @@ class Kind(ABC):
     def seconds_to_decode(self, task: Task) -> float:
         """Roughly, for one held-out example."""
 
-    def check_fields(self, warm_start: Stage, examples: Sequence[Example]) -> list[str]:
+    @abstractmethod
+    def seconds_to_extract(self, photos: int, machine: Machine) -> float:
+        """Roughly, for each of this many photos."""
+
+    def check_fields(self, warm_start: Stage, examples: Sequence[Example], remedy: str) -> list[str]:
         """Refuse examples that lack what the model reads of them. Gives any notes for the plan."""
         return []
 
@@ -80,6 +95,10 @@ class Kind(ABC):
     def start(self) -> Stage | None:
         """The model that the user has before any training, which is the one to beat."""
         return Stage("start", "start", self.earlier.arch) if self.earlier else None
+
+    def why_no_rl(self, task: Task, budget: float | None) -> str | None:
+        """The reason not to expect RL on CIDEr to repay its time, if there is one."""
+        return None
 
     def why_on_policy(self, task: Task) -> str | None:
         """The reason to do without a behaviour policy, if there is one."""

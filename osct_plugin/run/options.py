@@ -31,7 +31,9 @@ class TrainOptions(DataOptions):
     _: KW_ONLY
     model: AnyPath | None = flag("such as convcap or convcap_small, or a pretrained captioner", "NAME")
     from_: AnyPath | None = flag("tune this model on the new data", "CHECKPOINT", Path)
-    reward: str | None = flag("a sum, as NAME=WEIGHT,NAME: cider, bleu4, rouge_l or FILE.py:FUNCTION", "SPEC")
+    reward: str | None = flag(
+        "a sum, as NAME=WEIGHT,NAME: cider, bleu4, rouge_l, match or FILE.py:FUNCTION", "SPEC"
+    )
     prompt: str | None = flag("what a pretrained captioner is asked; {column} is the example's field", "TEXT")
     minutes: float | None = flag("a budget for all that follows feature extraction", "N", above_zero)
     effort: float = flag("plan X times the usual work", "X", above_zero, 1.0)

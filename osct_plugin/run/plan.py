@@ -1,13 +1,18 @@
 """What to train and for how long: a pure function of the model's kind, its task and the user's wishes."""
 
 import math
+import sys
 from dataclasses import replace
 
+from osct_plugin.data.uncaptioned import USUAL_SHARE
+from osct_plugin.errors import require
+from osct_plugin.rewards.spec import require_without_references, weights_of
 from osct_plugin.run import recipes
 from osct_plugin.run.kind import Kind, Task
 from osct_plugin.run.recipe import CONFIG, Recipe
 from osct_plugin.run.stages import FEWEST_UPDATES, PARENT, Flags, Plan, Stage
 from osct_plugin.run.variants import changed, with_variants
+from osct_plugin.sources.example import UNCAPTIONED
 
 TRAINING_SHARE = 0.9
 """Of a budget. The rest is for the test and the report."""
@@ -17,7 +22,6 @@ def make_plan(
     kind: Kind,
     task: Task,
     budget: float | None = None,
-    reward: str | None = None,
     seed: int = 1,
     recipe: Recipe | None = None,
 ) -> Plan:
@@ -28,6 +32,13 @@ def make_plan(
         reasons.append("The references seldom repeat a trigram, so the model's texts may not.")
 
     sizes = kind.earlier.size_flags if kind.earlier else {}
+    reward = task.reward
+    if task.data.uncaptioned:
+        require(
+            not task.follows_paper, "--recipe paper draws from references, so leave out it or --uncaptioned."
+        )
+        reward = reward or recipes.load("default")["reward_without_references"]
+        require_without_references(weights_of(reward), "Or leave out --uncaptioned.")
     goal: Flags = {"--reward": reward} if reward else {}
 
     def target(name: str, role: str, **needs: str) -> Stage:
@@ -47,7 +58,10 @@ def make_plan(
     # A behaviour policy that is no fair captioner yet draws samples that teach nothing.
     if budget is not None and budget < 2 * max(1, behaviour.minutes):
         why = why or "the budget has no room to train a behaviour policy"
-    if why and not task.follows_paper:
+    if not (recipe or task.asks_for_rl) and (no_rl := kind.why_no_rl(task, budget)):
+        stages = _with_effort([warm_start], task.effort)
+        reasons.append(f"There is no RL, since {no_rl}. --reward cider asks for it.")
+    elif why and not task.follows_paper:
         on_policy = replace(rl.plus({"--criterion": "scst"}), name="scst", needs={PARENT: "xe"})
         stages = _with_effort([warm_start, on_policy], task.effort)
         reasons.append(f"RL is on-policy{' unless a variant says otherwise' * bool(recipe)}, since {why}.")
@@ -64,11 +78,18 @@ def make_plan(
     if (
         budget is not None
         and not recipe
-        and (least := _least_minutes(kind, task, stages, budget)) > 1.25 * budget
+        and (least := TRAINING_SHARE * budget + minutes_to_test(kind, task, stages)) > 1.25 * budget
     ):
         reasons.append(
             f"Warning: --minutes {budget:g} cannot be kept. Starting each stage, and writing the validation "
             f"and test texts, take their own time. Expect very roughly {math.ceil(least)} min."
+        )
+    most_photos = {UNCAPTIONED: _uncaptioned_drawn(stages)} if task.data.uncaptioned else {}
+    if most_photos:
+        read = min(most_photos[UNCAPTIONED], task.data.uncaptioned)
+        reasons.append(
+            f"RL has time for {read:,} of the {task.data.uncaptioned:,} uncaptioned photos. "
+            f"Its reward is {reward}."
         )
     start = kind.start()
     plan = Plan(
@@ -77,6 +98,7 @@ def make_plan(
         [start, *stages] if start else stages,
         reasons,
         task.machine,
+        most_photos=most_photos,
     )
     return replace(plan, beam=recipe.beam, split=recipe.split) if recipe else plan
 
@@ -91,6 +113,21 @@ def _as_in_paper(behaviour: Stage, rl: Stage, task: Task) -> tuple[Stage, Stage]
     return replace(changed(behaviour, {"--arch": "gru_autoencoder"}, task.data), asked={}), paper
 
 
+def _uncaptioned_drawn(stages: list[Stage]) -> int:
+    """By the longest RL stage. A budget's first guess gets some room, and one without an end gets all."""
+    drawn = [
+        stage.updates
+        * stage.batch_size
+        * float(stage.flags.get("--uncaptioned-share") or USUAL_SHARE)
+        * (2 if stage.most_updates else 1)
+        if stage.updates
+        else sys.maxsize
+        for stage in stages
+        if stage.role == "rl"
+    ]
+    return max(1, math.ceil(max(drawn)))
+
+
 def _minutes_of(stages: list[Stage]) -> float:
     return sum(stage.minutes for stage in stages)
 
@@ -100,10 +137,12 @@ def _share_out(stages: list[Stage], minutes: float) -> list[Stage]:
 
     RL learns little from a poor start, so the stages before it keep their length until they take half.
     """
-    *before, rl = stages
+    *before, last = stages
     proportional = minutes * _minutes_of(before) / _minutes_of(stages)
     minutes_before = max(proportional, min(_minutes_of(before), minutes / 2))
-    scales = [minutes_before / _minutes_of(before)] * len(before) + [(minutes - minutes_before) / rl.minutes]
+    scales = [minutes_before / _minutes_of(before) for _ in before] + [
+        (minutes - minutes_before) / last.minutes
+    ]
     return [
         replace(
             stage, updates=max(FEWEST_UPDATES, round(stage.updates * scale)), minutes=stage.minutes * scale
@@ -125,8 +164,8 @@ def _within(stages: list[Stage], budget: float) -> list[Stage]:
     return fitted
 
 
-def _least_minutes(kind: Kind, task: Task, stages: list[Stage], budget: float) -> float:
-    """A budget paces the updates alone. Each model is also loaded, and writes every held-out text."""
-    models = len(stages) + bool(kind.start())
-    seconds = recipes.load("default")["seconds_to_start"] + task.data.held_out * kind.seconds_to_decode(task)
-    return TRAINING_SHARE * budget + models * seconds / 60
+def minutes_to_test(kind: Kind, task: Task, stages: list[Stage]) -> float:
+    """Each model is loaded, and writes every held-out text. Around RL it writes them greedily too."""
+    models, greedy = len(stages) + bool(kind.start()), stages[-1].role == "rl"
+    decoding = task.data.held_out * kind.seconds_to_decode(task)
+    return (models * recipes.load("default")["seconds_to_start"] + (models + greedy) * decoding) / 60

@@ -23,4 +23,4 @@ def prepare_folder(options: PrepareOptions) -> Prepared:
     source = Source(paths, options, earlier.trained_on if earlier else frozenset())
     kind = choose_kind(options, source.identity)
     extractor = kind.extractor(options, len(source.images), Machine.here())
-    return source.write(out, kind.vocabulary(source, options), extractor)
+    return source.write(out, kind.vocabulary(source, options), extractor, most={})

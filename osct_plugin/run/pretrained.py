@@ -26,7 +26,7 @@ class Pretrained(Kind):
     commit: str | None = None
     """The hub's, which an earlier model or existing features have fixed."""
     is_chosen: bool = False
-    """Whether the plan chose it, for want of photos."""
+    """Whether the user left the model open, so that the plan may still take another kind."""
 
     def __post_init__(self) -> None:
         captioners.load_config(self.model, self.commit)
@@ -49,20 +49,29 @@ class Pretrained(Kind):
         )
         if task.prompt:
             captioners.check_prompt(self.model, task.prompt, self.commit)
-        why = f", since {task.data.photos:,} photos are too few to learn from scratch" * self.is_chosen
         adapter = f"the adapter of {self.earlier.path}" if self.earlier else "an adapter"
-        return f"the pretrained {self.model}, with {adapter}{why}"
+        return f"the pretrained {self.model}, with {adapter}"
 
-    def check_fields(self, warm_start: Stage, examples: Sequence[Example]) -> list[str]:
+    def check_fields(self, warm_start: Stage, examples: Sequence[Example], remedy: str) -> list[str]:
         text = warm_start.flags.get("--prompt") or (self.earlier.settings["prompt"] if self.earlier else "")
         prompt = Prompt(text, captioners.load_processor(self.model, self.commit).tokenizer)
-        return prompt.check((one.fields for one in examples), "Check --prompt.")
+        return prompt.check((one.fields for one in examples), remedy)
 
     def title(self, warm_start: Stage) -> str:
         return self.model
 
     def start(self) -> Stage | None:
         return super().start() or Stage("pretrained", "start", ARCH)
+
+    def why_no_rl(self, task: Task, budget: float | None) -> str | None:
+        if task.data.texts == "paragraphs" and not task.machine.gpus:
+            return "drawing long texts from this model would take a CPU hours"
+        warm_start, rl = (self.stage("", role, task).minutes for role in ("warm_start", "rl"))
+        return (
+            "the budget is better spent on the warm start"
+            if budget and budget < warm_start + rl / 2
+            else None
+        )
 
     def why_on_policy(self, task: Task) -> str | None:
         return "a GRU is a poor captioner beside a pretrained one"
@@ -73,13 +82,22 @@ class Pretrained(Kind):
             return replace(Scratch("gru_captioner_small").stage(name, role, task), arch="gru_captioner_small")
         recipe, data, machine = recipes.load("pretrained"), task.data, task.machine
         usual = recipe[role]
-        least, most = recipe["gpu_batch_size"] if machine.gpus else [recipe["batch_size"]] * 2
-        wanted = min(max(data.photos * recipe["batch_size"] // recipe["photos"], least), most)
+        least, most = recipe["gpu_batch_size"] if machine.gpus else [usual["batch_size"]] * 2
+        wanted = min(max(data.photos // recipe["fewest_gpu_batches"], least), most)
         batch_size = machine.ranks * math.ceil(wanted / machine.ranks)
-        updates_an_epoch = math.ceil(data.photos / batch_size)
-        epochs = usual["epochs"] * min(2, (recipe["photos"] / data.photos) ** recipe["epochs_fall_by"])
+        photos = task.rl_photos() if role == "rl" else data.photos
+        updates_an_epoch = math.ceil(photos / batch_size)
+        if role == "rl":
+            drawn = (
+                usual["photos_for_own_goal" if task.asks_for_rl else "photos"]
+                * batch_size
+                / usual["batch_size"]
+            )
+            epochs = min(drawn / photos, usual["most_epochs"])
+        else:
+            epochs = min(max(usual["photos"] / photos, 1), usual["most_epochs"])
         updates = max(FEWEST_UPDATES, round(epochs * updates_an_epoch))
-        seconds = batch_size * usual["seconds_a_photo"] * self._cost(task)
+        seconds = batch_size * self.seconds(role, task)
 
         loss = {} if role == "rl" else {"--criterion": "image_cross_entropy"}
         flags = OPTIMISER | loss | task.repetition_flags(role) | {"--batch-size-valid": "25"}
@@ -100,32 +118,33 @@ class Pretrained(Kind):
         )
 
     def regularised(self, stage: Stage, task: Task) -> Stage:
-        """Its validation split is small, so the best of many scores would only be the luckiest.
+        """Its validation split is small, so the best of several scores would only be the luckiest.
 
-        A budget may stretch a stage far, and then it needs enough scores to stall.
+        A budget or an effort may stretch a stage far, and then it needs enough scores to stall.
         """
-        return (
-            stage
-            if stage.most_updates
-            else stage.plus({"--validations": str(min(2, max(1, stage.updates // 15)))})
-        )
+        is_stretched = stage.most_updates or task.effort > 1
+        return stage if is_stretched else stage.plus({"--validations": "1"})
 
     def seconds_to_decode(self, task: Task) -> float:
-        return recipes.load("pretrained")["seconds_to_decode"] * self._cost(task)
+        return self.seconds("decoding", task)
+
+    def seconds_to_extract(self, photos: int, machine: Machine) -> float:
+        return recipes.load("pretrained")["seconds_to_extract"] / machine.speed
 
     def cost_of_features(self, photos: int, machine: Machine) -> str:
         megabytes = captioners.download_megabytes(self.model)
         download = f" The model is a download of {megabytes:,} MB." if megabytes else ""
-        minutes = photos * recipes.load("pretrained")["seconds_to_extract"] / _cores(machine) / 60
+        minutes = photos * self.seconds_to_extract(photos, machine) / 60
         return f"{download} Reading the photos takes very roughly {math.ceil(minutes)} min, once."
 
-    def _cost(self, task: Task) -> float:
-        """Of an example, beside one of the recipe's on one core."""
-        recipe = recipes.load("pretrained")
-        tokens = (recipe["prefix_as_tokens"] + task.data.mean_length) / (
-            recipe["prefix_as_tokens"] + recipe["tokens"]
-        )
-        return tokens * captioners.language_weights(self.model) / recipe["weights"] / _cores(task.machine)
+    def seconds(self, work: str, task: Task) -> float:
+        """Roughly, for one example in a stage of this role, or in "decoding"."""
+        recipe, data = recipes.load("pretrained"), task.data
+        prefixes, texts = recipe["passes"][work]
+        texts = min(texts, data.references / data.photos) if work == "warm_start" else texts
+        tokens = prefixes * recipe["prefix_tokens"] + texts * (data.mean_length + 1)
+        size = captioners.language_weights(self.model) / recipe["weights"]
+        return tokens * recipe["seconds_a_token"] * size / task.machine.speed
 
     def _mebibytes(self, task: Task) -> list[float]:
         recipe, settings = recipes.load("pretrained"), captioners.load_config(self.model).text_config
@@ -133,7 +152,3 @@ class Pretrained(Kind):
         a_token = recipe["bytes_a_hidden_value"] * settings.num_hidden_layers * settings.hidden_size / 2**20
         least = recipes.load("default")["least_mebibytes"]
         return [least + weights, a_token * (recipe["prefix_as_tokens"] + task.data.max_length)]
-
-
-def _cores(machine: Machine) -> float:
-    return machine.gpus * recipes.load("default")["cores_in_a_gpu"] or machine.cores

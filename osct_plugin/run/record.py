@@ -13,7 +13,7 @@ from osct_plugin.run.stages import PARENT, Machine, Plan, Stage, flags_of
 FORMAT = 2
 RECORD, MODEL, RESULTS, REPORT = "run.json", "model.pt", "results.json", "report.html"
 VARIANT_FILES = ("variants.md", "variants.json", "variants.png")
-BY_CONTENT = ("--images", "--features", "--feature-lists", "--from")
+BY_CONTENT = ("--images", "--features", "--feature-lists", "--from", "--uncaptioned")
 """Options that name files. The record has that they were given, and digests of what they hold."""
 DIGEST_IN_FORMAT_1 = "format 1"
 Digests = dict[str, str]
@@ -32,9 +32,9 @@ class Entry:
     checkpoint: str = ""
     """The digest of its best checkpoint, once it has finished."""
     texts: Digests = field(default_factory=dict)
-    """Of that checkpoint's files of texts, by split."""
+    """Of that checkpoint's files of texts, by split, and under "SPLIT, greedy"."""
     validation: dict[str, float] = field(default_factory=dict)
-    """The figures of a stage that is only scored. Others have theirs in their histories."""
+    """The figures of those texts. RL's has the standard errors of its gaps from the warm start too."""
     doubt: dict[str, Any] = field(default_factory=dict)
     """The fit of that checkpoint's doubt, if it has become model.pt."""
 

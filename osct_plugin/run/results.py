@@ -3,17 +3,19 @@
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from osct_plugin.data.folder import DataFolder, is_data_folder
 from osct_plugin.data.references import read_references
 from osct_plugin.errors import UserError, require
+from osct_plugin.files import digest_of
 from osct_plugin.metrics import significance
 from osct_plugin.metrics.functions import shown_name
 from osct_plugin.metrics.names import ALL_METRICS
 from osct_plugin.metrics.scores import Scored, Scorer
+from osct_plugin.run.commands import texts_file
 from osct_plugin.run.comparison import Comparison, compare_variants
 from osct_plugin.run.findings import Finding, Gain, find_problems
 from osct_plugin.run.record import RESULTS
@@ -60,7 +62,16 @@ class Results:
 
     @property
     def choice(self) -> str:
-        return f"model.pt is {self.model.label}, the best on validation." if self.model else ""
+        if not self.model:
+            return ""
+        parent, metric = self.parent_of(self.model), self.validation_metric
+        trails = parent and self.model.validation.get(metric, 0) < parent.validation.get(metric, 0)
+        why = (
+            "since the warm start's lead on validation is within the noise"
+            if trails
+            else "the best on validation"
+        )
+        return f"model.pt is {self.model.label}, {why}."
 
     def before_and_after(self) -> list[Trained]:
         """The stages whose texts are worth reading: the best of RL, after those that led to it."""
@@ -110,7 +121,7 @@ def results_of(
     results.notes = {stage.name: note for stage in stages if (note := stage.unfinished)}
     if not results.status and results.notes:
         results.status = f"This run is still training {', '.join(results.notes)}." if not record else None
-    written = [stage for stage in stages if (stage.folder / f"generate-{split}.txt").exists()]
+    written = [stage for stage in stages if (stage.folder / texts_file(split)).exists()]
     if not (data and is_data_folder(data)):
         require(
             not written,
@@ -148,7 +159,7 @@ def _data_of(stage: Trained) -> Path | None:
 
 
 def _read_texts(results: Results, references: References, stage: Trained) -> None:
-    path, images = stage.folder / f"generate-{results.split}.txt", len(references.images)
+    path, images = stage.folder / texts_file(results.split), len(references.images)
     try:
         file = HypothesisFile(path)
         require(file.by_row and file.split in (None, results.split), f"{path} has no {results.split} texts.")
@@ -173,12 +184,34 @@ def _score(results: Results, references: References, metrics: Sequence[str], see
         for stage in results.stages
         if (parent := results.parent_of(stage)) and not results.notes.keys() & {stage.name, parent.name}
     }
-    results.scored = Scorer(references, wanted).score_all(results.texts, seed=seed, baselines=baselines)
+    scorer = Scorer(references, wanted)
+    results.scored = scorer.score_all(results.texts, seed=seed, baselines=baselines)
+    if greedy := _greedy_texts(results, references):
+        for name, scored in scorer.score_all(greedy, seed=seed, baselines=baselines).items():
+            results.scored[name].scores["greedy"] = scored.scores
     names = [*map(shown_name, wanted)]
     names += _stored_scores(results, [goal for goal in goals if goal not in names])
     results.metrics = sorted(
         names, key=lambda name: (name != "CIDEr", name in ALL_METRICS and name not in goals)
     )
+
+
+def _greedy_texts(results: Results, references: References) -> dict[str, Texts]:
+    """Those that the run wrote, of the checkpoints that are there now."""
+    found = {}
+    for stage in results.stages:
+        path, is_sound = (
+            stage.folder / texts_file(results.split, greedy=True),
+            stage.name not in results.notes,
+        )
+        if (
+            stage.name in results.texts
+            and is_sound
+            and stage.entry
+            and stage.entry.texts.get(f"{results.split}, greedy") == digest_of(path)
+        ):
+            found[stage.name] = HypothesisFile(path).texts(references)
+    return found
 
 
 def _stored_scores(results: Results, functions: list[str]) -> list[str]:
@@ -193,6 +226,7 @@ def _stored_scores(results: Results, functions: list[str]) -> list[str]:
             scores = results.scored[stage.name].scores
             if theirs.get("CIDEr") == scores["CIDEr"]:
                 scores |= {name: theirs[name] for name in functions if name in theirs}
+                scores |= {"greedy": theirs["greedy"]} if "greedy" in scores.keys() & theirs.keys() else {}
                 for part in scores.keys() & theirs.keys() & {"intervals", "against"}:
                     scores[part] |= {name: theirs[part][name] for name in functions if name in theirs[part]}
     return [name for name in functions if any(name in scores for scores in results.scores.values())]
@@ -222,18 +256,20 @@ def _judge(results: Results, data: DataFolder, references: References, seed: int
 def _gains(
     results: Results, stage: Trained, before: Trained, against: dict[str, Any], subject: str | None
 ) -> list[Gain]:
-    scores = results.scores
-    return [
-        Gain(
-            stage.name,
-            results.split,
-            name,
-            weight,
-            scores[before.name][name],
-            scores[stage.name][name],
-            against[name]["interval"],
-            subject,
+    first, second = results.scores[before.name], results.scores[stage.name]
+    greedy = {} if subject else second.get("greedy", {}).get("against", {})
+
+    def gain(name: str, first: dict[str, Any], second: dict[str, Any], gap: dict[str, Any]) -> Gain:
+        weight = stage.goals[name]
+        return Gain(
+            stage.name, results.split, name, weight, first[name], second[name], gap["interval"], subject
         )
-        for name, weight in stage.goals.items()
+
+    return [
+        replace(
+            gain(name, first, second, against[name]),
+            greedy=gain(name, first["greedy"], second["greedy"], greedy[name]) if name in greedy else None,
+        )
+        for name in stage.goals
         if name in against
     ]

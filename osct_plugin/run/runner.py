@@ -9,18 +9,18 @@ from osct_plugin.data.folder import DataFolder
 from osct_plugin.files import digest_of, digest_of_json
 from osct_plugin.inference.doubt import fit_doubt
 from osct_plugin.inference.export import export
-from osct_plugin.inference.splits import footer, validation_figures, write_split_texts
+from osct_plugin.inference.splits import SplitDecoder, footer, validation_figures
 from osct_plugin.inference.tuning import write_start
 from osct_plugin.progress import say, tracked, wrapped
 from osct_plugin.rewards.spec import parse_reward
 from osct_plugin.run import folder
-from osct_plugin.run.commands import START, checkpoint_of, files_of
+from osct_plugin.run.commands import START, checkpoint_of, files_of, texts_file
 from osct_plugin.run.job import Job
 from osct_plugin.run.plan import TRAINING_SHARE
 from osct_plugin.run.process import run_stage
 from osct_plugin.run.record import MODEL, REPORT, RESULTS, VARIANT_FILES, Digests, Entry, Record
 from osct_plugin.run.results import Results, results_of
-from osct_plugin.run.stages import ROLES, Stage
+from osct_plugin.run.stages import PARENT, ROLES, Stage
 from osct_plugin.run.trained import best_of, stages_in
 from osct_plugin.tasks.checkpoints import open_alone
 
@@ -45,7 +45,7 @@ class Runner:
         split = record.plan.split if data.has_references("test") else "valid"
         for stage in tracked(self._stages, "Test", len(self._stages)):
             if stage.role != "prior":
-                self._test(stage, data, {record.plan.split, split})
+                self._test(stage, data, split)
 
         record.model = best_of(stages_in(self._run, record)).name
         rewards = [parse_reward(stage.flags.get("--reward")) for stage in self._stages]
@@ -64,7 +64,7 @@ class Runner:
         test = {"CIDEr": scores["CIDEr"], "interval": scores.get("intervals", {}).get("CIDEr")}
         test |= {"images": scores["images"], "split": split, "beam": record.plan.beam}
         entry, checkpoint, untuned = record.entries[best.name], self._checkpoint(best), self._is_untuned(best)
-        entry.doubt = entry.doubt or asdict(fit_doubt(checkpoint, data, record.plan.beam, untuned))
+        entry.doubt = entry.doubt or asdict(fit_doubt(self._run / best.name / texts_file("valid"), data))
         export(checkpoint, self._run / MODEL, test, untuned, entry.doubt)
         return results
 
@@ -89,22 +89,31 @@ class Runner:
         entry.is_finished, entry.checkpoint = True, digest_of(self._checkpoint(stage))
         self._record.save(self._run)
 
-    def _test(self, stage: Stage, data: DataFolder, splits: set[str]) -> None:
-        checkpoint, beam = self._checkpoint(stage), self._record.plan.beam
-        untuned = self._is_untuned(stage)
+    def _test(self, stage: Stage, data: DataFolder, split: str) -> None:
+        """Write its texts, and validate it as users will decode it. `split` is the one that is scored."""
+        checkpoint, plan = self._checkpoint(stage), self._record.plan
         entry = self._begin(stage) if stage.role == "start" else self._record.entries[stage.name]
-        if stage.role == "start" and not entry.validation:
-            terms = parse_reward(self._warm_start.flags.get("--reward"))
-            entry.validation = validation_figures(checkpoint, data, terms, untuned)
-            entry.is_finished, entry.checkpoint = True, digest_of(checkpoint)
-        for split in sorted(splits):
-            texts = self._run / stage.name / f"generate-{split}.txt"
-            if entry.texts.get(split) != digest_of(texts) or not texts.read_text("utf-8").endswith(
-                footer(split, beam)
+        decoder = SplitDecoder(checkpoint, data, self._is_untuned(stage))
+        wanted = {name: (name, plan.beam, texts_file(name)) for name in ("valid", plan.split)}
+        if stage.role in ("warm_start", "rl") and plan.beam > 1 and self._stages[-1].role == "rl":
+            wanted[f"{split}, greedy"] = split, 1, texts_file(split, greedy=True)
+        for key, (name, beam, file) in wanted.items():
+            path = self._run / stage.name / file
+            if entry.texts.get(key) != digest_of(path) or not path.read_text("utf-8").endswith(
+                footer(name, beam)
             ):
-                write_split_texts(checkpoint, data, split, texts, beam, untuned)
-                entry.texts[split] = digest_of(texts)
-        self._record.save(self._run)
+                decoder.write(name, beam, path)
+                if key == "valid":
+                    entry.validation, entry.doubt = self._validation(stage, data), {}
+                entry.texts[key] = digest_of(path)
+                if stage.role == "start":
+                    entry.is_finished, entry.checkpoint = True, digest_of(checkpoint)
+                self._record.save(self._run)
+
+    def _validation(self, stage: Stage, data: DataFolder) -> dict[str, float]:
+        terms = parse_reward((self._warm_start if stage.role == "start" else stage).flags.get("--reward"))
+        before = self._run / stage.needs[PARENT] / texts_file("valid") if stage.role == "rl" else None
+        return validation_figures(self._run / stage.name / texts_file("valid"), data, terms, before)
 
     def _begin(self, stage: Stage) -> Entry:
         """The stage's entry. Work that was made from anything else is set aside, and starts anew."""

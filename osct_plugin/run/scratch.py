@@ -35,6 +35,13 @@ def split_size(name: str) -> tuple[str, str | None]:
     return (family, size) if size in recipes.load("default")["sizes"] else (name, None)
 
 
+def _features(photos: int, machine: Machine) -> str:
+    is_slow = (
+        not machine.gpus and photos >= recipes.load("default")["light_from_photos_a_core"] * machine.cores
+    )
+    return "light_features" if is_slow else "features"
+
+
 @dataclass(frozen=True)
 class Scratch(Kind):
     model: str = TARGETS[0]
@@ -49,9 +56,10 @@ class Scratch(Kind):
     def usual_extractor(self, options: DataOptions, photos: int, machine: Machine) -> ExtractorOptions:
         if options.extractor:
             return ExtractorOptions(options.extractor)
-        recipe = recipes.load("default")
-        is_slow = not machine.gpus and photos >= recipe["light_from_photos_a_core"] * machine.cores
-        return ExtractorOptions(**recipe["light_features" if is_slow else "features"], precision="auto")
+        return ExtractorOptions(**recipes.load("default")[_features(photos, machine)], precision="auto")
+
+    def seconds_to_extract(self, photos: int, machine: Machine) -> float:
+        return recipes.load("default")["seconds_to_extract"][_features(photos, machine)] / machine.speed
 
     def vocabulary(self, source: Source, options: DataOptions) -> Vocabulary:
         """An earlier model's tokens are kept, even those that these texts do not use."""
@@ -80,7 +88,7 @@ class Scratch(Kind):
         recipe, data, machine, (size, _) = recipes.load("default"), task.data, task.machine, self._size(task)
         usual, sizing = recipe[data.texts][role], recipe["sizes"][size]
         unit = "photos" if role == "rl" else "references"
-        examples = getattr(data, unit)
+        examples = task.rl_photos() if role == "rl" else data.references
         scale = examples / recipe[data.texts][unit]
 
         # Less data gets more epochs. It and less effort get smaller batches. More data fills the GPUs.

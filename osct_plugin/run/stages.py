@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -34,7 +35,7 @@ ROLES = {
 
 @dataclass(frozen=True)
 class DataSize:
-    """Of the training split, but for `held_out`."""
+    """Of the training split, but for the counts of `held_out` and `uncaptioned` photos."""
 
     photos: int
     references: int
@@ -43,6 +44,16 @@ class DataSize:
     repeating: float = 1.0
     """The share of references that repeat a trigram of tokens."""
     held_out: int = 0
+    uncaptioned: int = 0
+    tokens_a_word: float = 1.0
+
+    def cut_to(self, most: Mapping[str, int]) -> "DataSize":
+        """Take the most photos that are read of each split."""
+        photos = min(self.photos, most.get("train", self.photos))
+        held_out = min(self.held_out, most["valid"] + most["test"]) if "valid" in most else self.held_out
+        return replace(
+            self, photos=photos, references=self.references * photos // self.photos, held_out=held_out
+        )
 
     @property
     def texts(self) -> str:
@@ -78,6 +89,11 @@ class Machine:
     @property
     def ranks(self) -> int:
         return max(1, self.gpus)
+
+    @property
+    def speed(self) -> float:
+        """On a large model's matrices, beside one core."""
+        return self.gpus * recipes.load("default")["cores_in_a_gpu"] or self.cores**0.8
 
     def __str__(self) -> str:
         count, unit = (self.gpus, "GPU") if self.gpus else (self.cores, "CPU core")
@@ -139,6 +155,8 @@ class Plan:
     beam: int = 5
     split: str = "test"
     """The one that is scored."""
+    most_photos: dict[str, int] = field(default_factory=dict)
+    """Of each split that is not read whole."""
 
     def describe(self) -> str:
         stages = [stage for stage in self.stages if stage.role != "start"]

@@ -9,7 +9,7 @@ from osct_plugin import history
 from osct_plugin.errors import require
 from osct_plugin.files import digest_of, is_locked
 from osct_plugin.rewards.spec import SUM, weights_of
-from osct_plugin.run.commands import BEST, metric_of
+from osct_plugin.run.commands import BEST, metric_of, texts_file
 from osct_plugin.run.folder import LOCK, REPLACED
 from osct_plugin.run.record import RECORD, Entry, Record, read_record
 from osct_plugin.run.stages import PARENT, ROLES, Stage
@@ -70,11 +70,11 @@ class Trained:
 
     @property
     def validation(self) -> dict[str, float]:
-        """The figures of its best checkpoint. The line at 0 updates is its parent's."""
+        """The figures of its best checkpoint: as the run has decoded it, or else as training did."""
+        # The line at 0 updates is its parent's.
         lines = [line for line in self.past.records["valid"] if line["updates"] and self.metric in line]
-        if not lines:
-            return self.entry.validation if self.entry else {}
-        return max(lines, key=lambda line: line[self.metric])
+        best = max(lines, key=lambda line: line[self.metric], default={})
+        return best | (self.entry.validation if self.entry else {})
 
     def last(self, figure: str) -> float:
         """How far it has come, in "updates" or "seconds"."""
@@ -92,7 +92,7 @@ class Trained:
 
     def staleness(self, split: str) -> str | None:
         """Why its texts are not of the model that is there now, if they are not."""
-        checkpoint, texts, entry = self.folder / BEST, self.folder / f"generate-{split}.txt", self.entry
+        checkpoint, texts, entry = self.folder / BEST, self.folder / texts_file(split), self.entry
         if entry and self.record:
             for name, other in self.record.entries.items():
                 if (entry.made_from or {}).get(name, other.checkpoint) != other.checkpoint:
@@ -114,9 +114,26 @@ def common_metric(stages: Sequence[Trained]) -> str:
 
 
 def best_of(stages: Sequence[Trained]) -> Trained:
-    """The captioner that is best on validation. Of equal scores, the first wins."""
-    metric = common_metric(stages)
-    return max(_targets(stages), key=lambda stage: stage.validation.get(metric, -math.inf))
+    """The captioner that is best on validation. Of equal scores, the first wins.
+
+    RL helps more often than it harms, and a few photos cannot tell. So the warm start must lead it by a
+    standard error, unless RL is no better than what the user had before.
+    """
+    metric, targets = common_metric(stages), _targets(stages)
+
+    def score(stage: Trained) -> float:
+        return stage.validation.get(metric, -math.inf)
+
+    best = max(targets, key=score)
+    before = max((score(stage) for stage in targets if stage.role == "start"), default=-math.inf)
+    close = [
+        stage
+        for stage in targets
+        if best.role == "warm_start"
+        and stage.parent == best.folder
+        and score(stage) > max(before, score(best) - stage.validation.get(f"{metric}_error", 0))
+    ]
+    return max(close, key=score, default=best)
 
 
 def _targets(stages: Sequence[Trained]) -> Sequence[Trained]:

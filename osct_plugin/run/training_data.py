@@ -23,7 +23,7 @@ from osct_plugin.metrics.readability import repeated_trigrams
 from osct_plugin.options import flag_of, given_flags
 from osct_plugin.run.earlier_model import EarlierModel
 from osct_plugin.run.stages import DataSize
-from osct_plugin.sources.example import Example
+from osct_plugin.sources.example import HELD_OUT, UNCAPTIONED, Example
 from osct_plugin.text.vocabulary import Vocabulary
 
 
@@ -74,6 +74,13 @@ class TrainingData:
         return self.ready.all_examples() if self.ready else self.source.images if self.source else []
 
     @property
+    def uncaptioned(self) -> list[Example]:
+        """All that the plan may read."""
+        if self.source and not self.ready:
+            return self.source.uncaptioned.examples if self.source.uncaptioned else []
+        return [one for one in self.examples if one.split == UNCAPTIONED]
+
+    @property
     def training_texts(self) -> list[str]:
         return [text for one in self.examples if one.split == "train" for text in one.references]
 
@@ -89,13 +96,17 @@ class TrainingData:
         text = summarise(self.examples, vocabulary, max_length)
         counts, texts = text.counts["train"], self.training_texts
         drawn = Random(1).sample(texts, min(len(texts), 5000))
+        tokens = [*map(vocabulary.encode, drawn)]
         return DataSize(
             counts["images"],
             counts["references"],
             mean_length=min(counts["tokens"] / counts["references"], text.max_length),
             max_length=text.max_length,
-            repeating=fmean(repeated_trigrams([vocabulary.encode(one)])[0] > 0 for one in drawn),
-            held_out=len(self.examples) - counts["images"],
+            repeating=fmean(repeated_trigrams([one])[0] > 0 for one in tokens),
+            held_out=sum(one.split in HELD_OUT for one in self.examples),
+            uncaptioned=len(self.uncaptioned),
+            tokens_a_word=fmean(map(len, tokens))
+            / max(1, fmean(len(vocabulary.segmenter.words(one)) for one in drawn)),
         )
 
     def check_destination(self, digest_in_format_1: str | None) -> None:
@@ -126,7 +137,7 @@ class TrainingData:
             self._destination.symlink_to(link, target_is_directory=True)
 
     def _changes_from(self, source: Source, ready: DataFolder) -> list[str]:
-        stored = {one.id: one for one in self.examples}
+        stored = {one.id: one for one in self.examples if one.split != UNCAPTIONED}
         if self._options.skip_missing:
             source.keep_readable_photos(self._destination)
         if stored.keys() != {one.id for one in source.images}:
@@ -144,6 +155,8 @@ class TrainingData:
             "captions": any(not _holds(kept.references, one.references) for one, kept in pairs),
             "columns": manifest.format > 1 and any(one.fields != kept.fields for one, kept in pairs),
             "splits": any(source.given_splits[one.id] == "test" != kept.split for one, kept in pairs),
+            "--uncaptioned": bool(source.uncaptioned or self.uncaptioned)
+            and not _among(self.uncaptioned, source),
             "photos": not source.imported and _has_other_photos(pairs, ready),
         }
         for name, value in made_with.items():
@@ -162,6 +175,12 @@ def _holds(kept: list[str], given: list[str]) -> bool:
     """Whether they are the same texts, or --join-captions has made one of them all."""
     is_joined = len(kept) == 1 and len(given) > 1 and len(kept[0]) <= sum(len(text) + 3 for text in given)
     return kept == given or (is_joined and all(text in kept[0] for text in given))
+
+
+def _among(stored: list[Example], source: Source) -> bool:
+    """Whether these uncaptioned examples are some of the source's. One whose id was taken has a prefix."""
+    ids = {one.id for one in source.uncaptioned.examples} if source.uncaptioned else set()
+    return bool(stored) and all({one.id, one.id.removeprefix(f"{UNCAPTIONED}/")} & ids for one in stored)
 
 
 def _has_other_photos(pairs: list[tuple[Example, Example]], ready: DataFolder) -> bool:

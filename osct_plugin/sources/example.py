@@ -11,6 +11,9 @@ from osct_plugin.text.segmenters import ENGLISH, Segmenter
 from osct_plugin.text.vocabulary import Vocabulary
 
 SPLITS = ("train", "valid", "test")
+HELD_OUT = SPLITS[1:]
+UNCAPTIONED = "uncaptioned"
+"""The split of a DATA folder that has photos for RL alone."""
 RESTVAL = "restval"
 """Karpathy's name for the COCO validation images that he left over. They usually count as training."""
 SPLIT_NAMES = {name: name for name in (*SPLITS, RESTVAL)} | {"training": "train", "testing": "test"}

@@ -16,22 +16,27 @@ from omegaconf import MISSING, open_dict
 from torch import Tensor
 
 from osct_plugin.compat.collector import collector_paused
+from osct_plugin.data.digests import require_photos
 from osct_plugin.data.features import FeatureFile
 from osct_plugin.data.folder import FEATURES, DataFolder
+from osct_plugin.data.uncaptioned import USUAL_SHARE
 from osct_plugin.devices import SMALLER_BATCHES, memory_explained
 from osct_plugin.errors import UserError, require
 from osct_plugin.models.base import Captioner
 from osct_plugin.options import option
+from osct_plugin.rewards.matching import shared_match
 from osct_plugin.rewards.reward import Reward, RewardSettings
-from osct_plugin.rewards.spec import parse_reward
+from osct_plugin.rewards.spec import Term, parse_reward, require_without_references
 from osct_plugin.rl import diagnostics
 from osct_plugin.rl.behaviour import BehaviourPolicy
+from osct_plugin.sources.example import UNCAPTIONED, Example
 from osct_plugin.tasks import adapter, checkpoints, resuming
 from osct_plugin.tasks.dataset import CaptionDataset
 from osct_plugin.tasks.flags import check_command, check_prefixes
 from osct_plugin.tasks.generation import DecodingTask
 from osct_plugin.tasks.pacing import PacingConfig
 from osct_plugin.tasks.prior_options import Constraints, PriorConfig
+from osct_plugin.tasks.reuse import Reuse
 from osct_plugin.tasks.training_run import RlNeeds, TrainingRun
 from osct_plugin.tasks.updates import Updater, training_dtype
 from osct_plugin.tasks.validation import Validator
@@ -52,7 +57,10 @@ class CaptioningConfig(PriorConfig, PacingConfig):
     data: str = option(MISSING, "a DATA folder from `osct prepare`")
     reward: Optional[str] = option(
         None,
-        "a sum, as NAME=WEIGHT,NAME: cider (the default), bleu4, rouge_l or FILE.py:FUNCTION",
+        "a sum, as NAME=WEIGHT,NAME: cider (the default), bleu4, rouge_l, match or FILE.py:FUNCTION",
+    )
+    uncaptioned_share: float = option(
+        USUAL_SHARE, "of RL's photos, from DATA's uncaptioned split if it has one"
     )
     feature_noise: float = option(0.0, "in training, add noise of this many times each feature's deviation")
     precision: PRECISIONS = option(
@@ -91,6 +99,7 @@ class CaptioningTask(DecodingTask):
         self.rl: RlNeeds | None = None
         self.behaviour: BehaviourPolicy | None = None
         self.updater: Updater | None = None
+        self.reuse: Reuse | None = None
         self._model: Any = None
         self._references_an_image = 0
 
@@ -131,8 +140,15 @@ class CaptioningTask(DecodingTask):
         # Outside training, fairseq may have taken the config from a checkpoint.
         terms = self.run.terms if self.run else parse_reward(self.cfg.reward, import_functions=False)
         settings = (self.rl and self.rl.reward(terms)) if training else RewardSettings(terms)
-        scorer = Reward(settings, examples, self.vocabulary) if settings and has_references else None
         self.check_fields(examples)
+        share = self.cfg.uncaptioned_share * bool(
+            training and self.rl and UNCAPTIONED in self._folder.manifest.counts
+        )
+        examples = [*examples, *self._uncaptioned(terms)] if share else examples
+        if self.run and settings and any(term.name == "match" for term in terms):
+            require_photos(examples, "--reward match", "Prepare the DATA folder again, with --images.")
+            shared_match()
+        scorer = Reward(settings, examples, self.vocabulary) if settings and has_references else None
         dataset = CaptionDataset(
             split,
             examples,
@@ -143,12 +159,26 @@ class CaptioningTask(DecodingTask):
             training,
             self._references_an_image * training,
             self.reads_fields,
+            share,
         )
         self.datasets[split] = dataset
         logger.info(
             f"{split}: {len(examples):,} images and {dataset.references:,} references, "
             f"of which {dataset.cut_references:,} are cut at {self.max_length} tokens"
         )
+
+    def _uncaptioned(self, terms: tuple[Term, ...]) -> list[Example]:
+        without = "Or leave those photos out with --uncaptioned-share 0."
+        require_without_references({term.name: term.weight for term in terms}, without)
+        require(
+            not (self.behaviour and self.behaviour.model.reads_reference),
+            f"gru_autoencoder reads a reference, so it cannot draw for uncaptioned photos. "
+            f"Use gru_captioner. {without}",
+        )
+        examples = self.examples(UNCAPTIONED)
+        self._folder.check_features(self.features, examples)
+        self.check_fields(examples, "The uncaptioned photos need it too.")
+        return examples
 
     def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Captioner:
         if self._command_cfg and not from_checkpoint:
@@ -179,6 +209,7 @@ class CaptioningTask(DecodingTask):
                 "Give its checkpoint to --behaviour-path, and train another --arch.",
             )
             self.behaviour = self.run.begin_rl(self.rl, self.restore_model)
+            self.reuse = Reuse(self.rl.uses) if self.rl.uses > 1 else None
             logger.info(f"reward: {self.rl.reward(self.run.terms).signature(self.vocabulary.segmenter)}")
         if self.run:
             self.run.settle(self.constraints, self.decoding)
@@ -261,7 +292,9 @@ class CaptioningTask(DecodingTask):
         if any("decoded" in log for log in logging_outputs):
             self.validator.log(logging_outputs)
         elif self.run and any("reward" in log for log in logging_outputs):
-            self.run.note_rl_update(diagnostics.summed(logging_outputs))
+            self.run.note_rl_update(
+                diagnostics.summed(logging_outputs), bool(self.reuse and self.reuse.steps_left > 1)
+            )
 
     def post_validate(self, model: Captioner, stats: dict[str, Any], meters: Any) -> None:
         self.validation_cider = stats.get("cider")

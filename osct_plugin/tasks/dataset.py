@@ -9,6 +9,7 @@ from fairseq.data import FairseqDataset
 from torch import Tensor
 
 from osct_plugin.data.features import FeatureFile
+from osct_plugin.data.uncaptioned import uncaptioned_an_epoch
 from osct_plugin.rewards.reward import Reward
 from osct_plugin.sources.example import Example
 from osct_plugin.text.vocabulary import END, PAD, Vocabulary
@@ -44,11 +45,14 @@ class CaptionDataset(FairseqDataset):
         training: bool = False,
         references_an_image: int = 0,
         with_fields: bool = False,
+        uncaptioned_share: float = 0.0,
     ) -> None:
         """With `references_an_image`, an item is an image, with up to that many "targets".
 
         Args:
             with_fields: whether the model's input has the "examples" too, for their fields.
+            uncaptioned_share: of an epoch, for the examples without references, which come last.
+                They take turns, and their target is padding.
         """
         self._examples = examples if with_fields else None
         self._references_an_image = references_an_image
@@ -60,6 +64,9 @@ class CaptionDataset(FairseqDataset):
             max_length,
         )
         self.epoch = 1
+        self._uncaptioned = sum(not example.references for example in examples) if uncaptioned_share else 0
+        self._captioned = len(examples) - self._uncaptioned
+        self._turns = uncaptioned_an_epoch(self._captioned, self._uncaptioned, uncaptioned_share)
         # A cut reference gets no end token, which would teach the model to stop in mid-sentence.
         # An example without references can still be decoded, and has the end token alone as its target.
         texts = [example.references or [""] for example in examples]
@@ -72,7 +79,7 @@ class CaptionDataset(FairseqDataset):
         self._owner = np.repeat(np.arange(len(examples)), np.diff(self._first_reference))
 
     def __len__(self) -> int:
-        return len(self._owner if self.per_reference else self.ids)
+        return len(self._owner) if self.per_reference else self._captioned + self._turns
 
     def set_epoch(self, epoch: int) -> None:
         if self.shuffle:
@@ -81,6 +88,10 @@ class CaptionDataset(FairseqDataset):
     def __getitem__(self, index: int) -> tuple[int, np.ndarray, np.ndarray]:
         if self.per_reference:
             row, reference = self._owner[index], index
+        elif index >= self._captioned:
+            turn = (self.epoch - 1) * self._turns + index - self._captioned
+            row = self._captioned + turn % self._uncaptioned
+            return int(row), self.features[self.ids[row]], np.array([PAD])
         else:
             first, end = self._first_reference[index : index + 2]
             # Images start at different references, since some datasets sort them by length.
@@ -117,7 +128,7 @@ class CaptionDataset(FairseqDataset):
             "id": torch.tensor(rows),
             "split": self.split,
             "nsentences": len(rows),
-            "ntokens": sum(map(len, targets)),
+            "ntokens": sum(len(tokens) for tokens in targets if tokens[0] != PAD),
             "net_input": {
                 **padded_regions(regions),
                 "reference": target,

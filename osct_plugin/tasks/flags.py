@@ -39,6 +39,7 @@ def check_training_flags(cfg: Any, reward_figures: Sequence[str]) -> None:
             "--valid-subset cannot be the training split. "
             "To score that, use fairseq-generate --gen-subset train, then osct score."
         )
+    require(0 <= cfg.task.uncaptioned_share < 1, "--uncaptioned-share must be at least 0 and below 1.")
     saving = cfg.checkpoint
     if not adapter.leaves_metric_open(cfg):
         check_metric(saving.best_checkpoint_metric, saving.maximize_best_checkpoint_metric, reward_figures)

@@ -53,7 +53,9 @@ def settings_in(cfg: dict[str, Any]) -> Settings:
     optimiser, of_optimiser = choice("optimizer", "lr", "tpu")
     schedule, of_schedule = choice("lr_scheduler", "lr")
     fixed = criterion | of_criterion | optimiser | of_optimiser | schedule | flags("model", "dropout")
-    fixed |= flags("task", "feature_noise", "prior_in", "repetition_in") | flags("common", "seed")
+    fixed |= flags("task", "feature_noise", "uncaptioned_share", "prior_in", "repetition_in") | flags(
+        "common", "seed"
+    )
     fixed |= flags("dataset", "train_subset", "valid_subset")
     fixed["--reward"] = weights_of(cfg["task"].get("reward"))
 

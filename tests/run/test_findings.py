@@ -5,7 +5,7 @@ import pytest
 
 from osct_plugin.history import History
 from osct_plugin.run.findings import Gain, find_problems
-from osct_plugin.run.trained import Trained
+from osct_plugin.run.trained import Trained, best_of
 
 
 def problems(
@@ -47,3 +47,23 @@ def test_a_good_run_has_no_warning_even_if_its_references_repeat():
 def test_each_problem_is_named_alone(change, words):
     (problem,) = problems(**change)
     assert words in problem
+
+
+@pytest.mark.parametrize(
+    ("start", "rl", "error", "chosen"),
+    [
+        (40, 51, 0, "rl"),
+        (40, 47, 4, "rl"),
+        (40, 45, 4, "xe"),
+        (40, 50, 0, "xe"),
+        (48, 47, 4, "xe"),
+        (50, 49, 4, "start"),
+    ],
+)
+def test_rl_is_the_model_unless_the_warm_start_leads_it_by_a_standard_error(start, rl, error, chosen):
+    def stage(name, role, parent, **figures):
+        past = History({}, {"valid": [{"updates": 9, **figures}]})
+        return Trained(Path(name), role, "m", past, parent and Path(parent), {"cider": 1}, "cider")
+
+    stages = [stage("start", "start", None, cider=start), stage("xe", "warm_start", "start", cider=50)]
+    assert best_of([*stages, stage("rl", "rl", "xe", cider=rl, cider_error=error)]).name == chosen

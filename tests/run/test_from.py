@@ -12,7 +12,7 @@ import osct_plugin
 from helpers import TINY, edit_records, forked_stages, osct, osct_train, shortened
 from osct_plugin import CaptionModel, UserError
 from osct_plugin.data.folder import DataFolder
-from osct_plugin.inference.splits import validation_figures
+from osct_plugin.inference.splits import SplitDecoder, validation_figures
 from osct_plugin.rewards.spec import CIDER_ALONE
 from osct_plugin.run.record import read_record
 
@@ -56,9 +56,11 @@ def test_the_earlier_model_is_the_first_row_and_stays_unless_it_is_beaten(finish
     assert "no better on validation than the earlier model" in (tuned.run / "report.html").read_text()
 
 
-def test_the_start_is_validated_as_training_validates(finished):
+def test_a_file_of_texts_is_validated_as_training_validates(finished, tmp_path):
     best = finished / "offpolicy/checkpoint_best.pt"
-    found = validation_figures(best, DataFolder(finished / "data"), CIDER_ALONE, untuned=False)
+    data = DataFolder(finished / "data")
+    SplitDecoder(best, data, untuned=False).write("valid", 1, tmp_path / "texts")
+    found = validation_figures(tmp_path / "texts", data, CIDER_ALONE)
     assert (
         found["cider"] == pytest.approx(torch.load(best)["extra_state"]["best"], abs=0.011)
         and found["cider"] > 0

@@ -1,6 +1,7 @@
 """The planner, as a pure function."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -21,6 +22,7 @@ from osct_plugin.run.kind import Task
 from osct_plugin.run.pretrained import Pretrained
 from osct_plugin.run.scratch import Scratch, rarest_token
 from osct_plugin.run.stages import DataSize, Machine
+from osct_plugin.run.weighing import weigh
 
 TWO_CORES, EIGHT_GPUS = Machine(2), Machine(64, 8)
 
@@ -168,9 +170,8 @@ def test_a_larger_pretrained_captioner_gets_the_same_updates_and_a_longer_estima
 )
 def test_a_batch_that_would_not_fit_is_accumulated(tokens, gibibytes, gpus, passes, tmp_path):
     """At 30 and 200 tokens, this model's RL keeps 2.1 and 11.6 GiB for four photos, beside 3 for itself."""
-    plan = make_plan(
-        DataSize(100, 500, tokens / 2, tokens), Machine(2, gpus, 1024 * gibibytes), captioner(tmp_path)
-    )
+    task = Task(DataSize(100, 500, tokens / 2, tokens), Machine(2, gpus, 1024 * gibibytes), reward="cider")
+    plan = planner.make_plan(Pretrained(str(captioner(tmp_path))), task)
     flags = dict(pairwise(commands(plan)[-1]))
     assert int(flags.get("--update-freq", 1)) == passes
     assert int(flags["--batch-size"]) * passes == plan.stages[-1].batch_size == (8 if gpus else 4)
@@ -191,3 +192,65 @@ def test_a_gpu_with_a_broken_driver_means_a_plan_for_the_cpu(monkeypatch):
 def test_a_budget_that_cannot_be_kept_is_said_to_be(minutes, is_warned, tmp_path):
     plan = make_plan(DataSize(100, 500, 12, 27, held_out=40), TWO_CORES, captioner(tmp_path), minutes)
     assert ("cannot be kept" in plan.describe()) == is_warned
+
+
+def weighed(folder, photos, machine=TWO_CORES, budget=None, prompt=None, **size):
+    data = replace(captions(photos), **{"held_out": photos // 3} | size)
+    return weigh(Pretrained(str(captioner(folder))), Task(data, machine, prompt=prompt), budget), data
+
+
+@pytest.mark.parametrize("machine", [Machine(1), TWO_CORES, Machine(16), EIGHT_GPUS], ids=str)
+def test_more_photos_never_get_another_kind_of_model_or_less_training(machine, tmp_path):
+    trained = []
+    for photos in 100, 300, 999, 1000, 6000, 120_000:
+        choice, data = weighed(tmp_path, photos, machine, held_out=200)
+        assert (
+            isinstance(choice.kind, Pretrained)
+            and "--model meshed_transformer would take" in choice.reasons[0]
+        )
+        part = data.cut_to(choice.most_photos)
+        warm_start = planner.make_plan(choice.kind, Task(part, machine)).stages[1]
+        assert warm_start.epochs >= 1 and (len(choice.reasons) == 2) == (part.photos < photos)
+        trained.append(part.photos)
+    assert trained == sorted(trained) and trained[3] == 1000
+    assert (trained[-1] == 120_000) == bool(machine.gpus)
+
+
+@pytest.mark.parametrize("photos", [1000, 6000, 120_000])
+def test_two_cores_are_planned_under_three_hours(photos, tmp_path):
+    choice, _ = weighed(tmp_path, photos)
+    assert 90 < int(re.search(r"roughly (\d+) min", choice.reasons[0])[1]) < 180
+
+
+@pytest.mark.parametrize(
+    ("photos", "wishes", "kind"),
+    [
+        (6000, {"budget": 5}, Scratch),
+        (6000, {"budget": 60}, Pretrained),
+        (6000, {"budget": 5, "prompt": "Describe it."}, Pretrained),
+        (100, {"budget": 5}, Pretrained),
+        (6000, {"tokens_a_word": 2.5}, Scratch),
+        (50, {"tokens_a_word": 2.5}, Pretrained),
+    ],
+)
+def test_a_model_from_scratch_needs_photos_and_a_short_budget_or_another_language(
+    photos, wishes, kind, tmp_path
+):
+    choice, _ = weighed(tmp_path, photos, **wishes)
+    assert isinstance(choice.kind, kind) and " would take " in choice.reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("data", "machine", "budget", "reward", "has_rl"),
+    [
+        (captions(100), TWO_CORES, None, None, True),
+        (captions(100), TWO_CORES, 5, None, False),
+        (captions(100), TWO_CORES, 5, "cider", True),
+        (DataSize(250, 250, 100, 200), TWO_CORES, None, None, False),
+        (DataSize(250, 250, 100, 200, uncaptioned=9), TWO_CORES, None, None, True),
+        (DataSize(250, 250, 100, 200), EIGHT_GPUS, None, None, True),
+    ],
+)
+def test_rl_is_planned_where_it_is_asked_for_or_should_pay(data, machine, budget, reward, has_rl, tmp_path):
+    plan = planner.make_plan(Pretrained(str(captioner(tmp_path))), Task(data, machine, reward=reward), budget)
+    assert (plan.stages[-1].role == "rl") == has_rl != ("There is no RL" in plan.describe())

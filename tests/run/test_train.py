@@ -18,8 +18,10 @@ from helpers import TINY, assert_one_message, contents, osct
 from osct_plugin import UserError
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.history import read_history
+from osct_plugin.inference.splits import written
 from osct_plugin.run import folder
 from osct_plugin.run.process import run_stage
+from osct_plugin.run.record import read_record
 from programs import command
 
 OPTIONS = {name: value for name, value in TINY.items() if name != "metrics"}
@@ -77,11 +79,10 @@ def test_a_run_that_is_stopped_in_each_stage_ends_as_an_unbroken_one(finished, s
     # The model is the best stage, and its scores are those of `osct caption`.
     results = json.loads((run / "results.json").read_text())
     assert list(results) == ["xe", "behaviour", "offpolicy", "model"]
-    best = max(
-        ("xe", "offpolicy"),
-        key=lambda name: torch.load(run / name / "checkpoint_best.pt")["extra_state"]["best"],
-    )
-    assert results["model"] == results[best]
+    record = read_record(run)
+    xe, rl = (record.entries[name].validation for name in ("xe", "offpolicy"))
+    assert results["model"] == results["offpolicy" if rl["cider"] + rl["cider_error"] > xe["cider"] else "xe"]
+    assert "For greedy texts it went from" in " ".join(result.stdout.split())
     osct("caption", run / "model.pt", *sorted(scenes.glob("images/*2.png")), "--json")
     (tmp_path / "texts.json").write_text(capsys.readouterr().out)
     scores = osct_plugin.score(run / "data", tmp_path / "texts.json", metrics=["CIDEr"])
@@ -167,3 +168,18 @@ def test_prepare_makes_the_data_that_train_would(finished, scenes, tmp_path):
     for job in osct_plugin.prepare, partial(osct_plugin.train, model="meshed_transformer"):
         with pytest.raises(UserError, match="google/siglip2"):
             job(scenes, tmp_path / "other")
+
+
+def test_rl_s_gain_is_given_for_greedy_texts_too(finished):
+    results, data = json.loads((finished / "results.json").read_text()), DataFolder(finished / "data")
+    photos, found = [one.images for one in data.examples("test")], {}
+    for stage in "xe", "offpolicy":
+        texts = osct_plugin.CaptionModel(finished / stage / "checkpoint_best.pt").caption(photos, beam=1)
+        assert [text for _, text in written(finished / stage / "greedy-test.txt")] == texts
+        found[stage] = osct_plugin.score(data.path, finished / stage / "greedy-test.txt", metrics=["CIDEr"])
+    gap = results["offpolicy"]["greedy"]["against"]["CIDEr"]["difference"]
+    assert gap == pytest.approx(found["offpolicy"]["CIDEr"] - found["xe"]["CIDEr"]) and gap
+    assert (
+        f"For greedy texts it went from {found['xe']['CIDEr']:.1f} to"
+        in (finished / "report.html").read_text()
+    )

@@ -37,6 +37,9 @@ references_for_full_size: 100000
 # GPUs afford this many times the epochs.
 epochs_on_gpus: 3
 
+# Where there are uncaptioned photos. A photo's texts differ some twenty times less in match than in CIDEr.
+reward_without_references: cider,match=20
+
 # Multiplies the warm start's rate under --from, so that the model keeps what it knows.
 rate_when_tuning: 0.5
 
@@ -54,6 +57,7 @@ light_from_photos_a_core: 10000
 # Only for the first estimate of the time: a small model's speed on one core, in tokens of a batch a second.
 # The GPU's figure is a guess.
 tokens_a_second: {warm_start: 5000, behaviour: 7000, rl: 450}
+seconds_to_extract: {features: 0.5, light_features: 0.08}
 cores_in_a_gpu: 60
 least_seconds_an_update: 0.02
 seconds_to_start: 12

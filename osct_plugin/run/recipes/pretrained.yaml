@@ -1,32 +1,37 @@
-# How `osct train` tunes a pretrained captioner. These settings suit `photos` training photos.
+# How `osct train` tunes a pretrained captioner. docs/results.md has the trials behind these settings.
 
 # Its loss on photos that it had not yet seen was below SmolVLM-500M's and SmolVLM-256M's.
 model: HuggingFaceTB/SmolVLM2-500M-Video-Instruct
-# With fewer training photos than this, a model from scratch is the poorer choice.
-below_photos: 1000
 prompts:
   captions: Describe the photo in one short sentence.
   paragraphs: Describe the image in detail.
 
-photos: 100
-# Epochs are multiplied by (photos / the data's photos) to this power.
-epochs_fall_by: 0.5
-# In photos. Each brings up to five references, or its samples.
-batch_size: 4
-# On a GPU the batch grows with the photos, between these.
+# A stage goes through this many photos, counting repeats, but the warm start through all at least once.
+# Batches are in photos. Each brings up to five references, or its samples.
+warm_start: {photos: 200, most_epochs: 4, batch_size: 4, rate: 1e-3}
+rl: {photos: 200, photos_for_own_goal: 600, most_epochs: 6, batch_size: 4, rate: 1e-3}
+# On a GPU the batch is between these, and as large as leaves an epoch that many batches.
 gpu_batch_size: [8, 32]
+fewest_gpu_batches: 25
 
-warm_start: {epochs: 3, rate: 1e-3, seconds_a_photo: 2.3}
-rl: {epochs: 3, rate: 1e-3, seconds_a_photo: 4.5}
-seconds_to_extract: 2.5
-seconds_to_decode: 1.5
+# Where the plan chooses the model, it reads only the photos that a CPU can get through in these minutes,
+usual_minutes: 170
+# but no fewer than these.
+fewest_photos: {train: 300, valid: 50, test: 150}
+# A model from scratch is considered from this many training photos,
+scratch_from_photos: 1000
+# or from this many if the captioner spells the references' words in that many tokens each.
+foreign: {photos: 300, tokens_a_word: 2}
 
-# The seconds serve only for the first estimate of the time. They are one core's, for a language model
-# of this many weights and texts of this many tokens.
+# For estimates of time. The seconds are one core's, for a language model of this many weights.
 weights: 350_000_000
-tokens: 12
-# A photo's prefix, which its five texts share, costs as much as this many more tokens in each.
-prefix_as_tokens: 15
+seconds_to_extract: 3.3
+seconds_a_token: 0.022
+prefix_tokens: 85
+# What an example costs, in forward and backward passes over its prefix and over a text.
+passes: {warm_start: [1, 5], rl: [1, 10], decoding: [0.4, 4]}
 
 # What RL keeps for a photo's texts, for each token, layer and unit of the language model's width.
 bytes_a_hidden_value: 490
+# A photo's prefix, which its texts share, takes the memory of this many more tokens in each.
+prefix_as_tokens: 15
