@@ -16,6 +16,7 @@ from fairseq import options
 import osct_plugin
 from helpers import ROOT, TINY, batch, build, edit_records, forked_stages, generate, osct, shortened
 from osct_plugin.cli.main import build_parser
+from osct_plugin.files import write_csv
 from osct_plugin.review.answers import Review
 from programs import command
 from tiny_captioners import save_captioner
@@ -119,6 +120,10 @@ def test_a_pages_commands_and_examples_run(name, finished, tmp_path, monkeypatch
     edit_records(Path("PHOTOS"), lambda records: [shortened(one) | {"plane": "top"} for one in records])
     for alias in "CAPTIONED", "SCANS", "NEW_PHOTOS", "FLICKR8K", "photos":
         Path(alias).symlink_to("PHOTOS")
+    if name == "rewards":
+        osct("demo-data", "MORE", "--scenes", 10, "--seed", 2)
+        rows = [[f"MORE/images/{photo.name}", "side"] for photo in Path("MORE/images").iterdir()]
+        write_csv(Path("more_scans.csv"), ["image", "plane"], rows)
     Path("a_folder").mkdir()
     for copy in "photo.jpg", "a_folder/photo.png":
         shutil.copy("PHOTOS/images/00002.png", copy)

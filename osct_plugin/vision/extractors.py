@@ -20,9 +20,9 @@ from osct_plugin.devices import has_fast_bfloat16
 from osct_plugin.errors import UserError, require
 from osct_plugin.sources.regions import FeatureSource, Regions, check_revision, check_shape, joined_regions
 from osct_plugin.vision import captioners
-from osct_plugin.vision.origins import commit_to_load, located, place_of
+from osct_plugin.vision.origins import commit_to_load, is_digest, is_folder, located, place_of
 from osct_plugin.vision.photos import load_photo, pixels_of
-from osct_plugin.vision.vision_models import load_vision_model, revision_of
+from osct_plugin.vision.vision_models import hub_commit, load_vision_model, weights_digest
 
 DEFAULT_MODEL = "facebook/dinov2-small"
 BATCH_SIZE = 16
@@ -42,6 +42,8 @@ class ExtractorOptions:
     """float32; auto, which is bfloat16 where fast; or for a captioner quickest, which may be 8 bits."""
     revision: str | None = None
     """As an identity records it. The default is the latest."""
+    folder: str | None = None
+    """Where a relative name led when it was recorded."""
     recorded: dict[str, Any] | None = None
     """The identity of the features that these must be like."""
 
@@ -116,13 +118,16 @@ def build_extractor(options: ExtractorOptions) -> Extractor:
         raise UserError(f"--grid gives {limits.REGIONS:,} regions or more. Lower it.")
     if options.name == "patches":
         return Patches(options)
-    recorded, commit = options.recorded, commit_to_load(options.name, options.revision)
+    recorded, by_digest = options.recorded, is_digest(options.revision)
+    is_on_hub = by_digest and not is_folder(recorded or vars(options))
+    commit = None if is_on_hub else commit_to_load(options.name, options.revision)
     if recorded.get("captioner") if recorded else captioners.is_captioner(options.name, options.image_size):
         from osct_plugin.vision.captioner_vision import CaptionerVision
 
         return CaptionerVision(options, commit)
     model, processor, detects = load_vision_model(options.name, commit)
-    return (Detector if detects else Grid)(options, model, processor, commit or revision_of(model))
+    revision = commit or (not by_digest and hub_commit(options.name)) or weights_digest(model)
+    return (Detector if detects else Grid)(options, model, processor, revision)
 
 
 def refuse(options: ExtractorOptions, kind: str, *names: str) -> None:

@@ -1,6 +1,7 @@
 """Where a recorded extractor is loaded from: one commit on the hub, or a folder."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,16 @@ def for_sharing(identity: Identity, beside: Path) -> Identity:
 
 
 def is_folder(identity: Identity) -> bool:
-    return identity.get("revision", "").startswith(OF_FOLDER)
+    """Before format 3, a hub model's vision tower, such as SigLIP's, was known by its digest too."""
+    name = identity["name"]
+    is_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not (
+        identity.get("folder") or identity.get("captioner") or Path(name).is_dir()
+    )
+    return is_digest(identity.get("revision")) and not is_on_hub
+
+
+def is_digest(revision: str | None) -> bool:
+    return (revision or "").startswith(OF_FOLDER)
 
 
 def commit_to_load(name: str, revision: str | None) -> str | None:
@@ -53,7 +63,7 @@ def commit_to_load(name: str, revision: str | None) -> str | None:
     if Path(name).is_dir():
         return None
     require(
-        not (revision or "").startswith(OF_FOLDER),
+        not is_digest(revision),
         f"The model was made with the folder {name}, which is not there. "
         "Put it back, or give `osct caption` or `osct export` its new place as --extractor.",
     )

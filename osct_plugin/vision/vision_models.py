@@ -92,10 +92,8 @@ def hub_commit(name: str) -> str | None:
     return Path(config).parent.name if isinstance(config, str) else None
 
 
-def revision_of(model: Any) -> str:
-    """The hub's commit, or for a folder a digest of the weights."""
-    if commit := hub_commit(model.config.name_or_path):
-        return commit
+def weights_digest(model: Any) -> str:
+    """The revision of a model that has no commit."""
     digest = sha256()
     for name, weights in sorted(model.named_parameters()):
         # A pooler that the folder lacks is drawn afresh each time, and is never used.

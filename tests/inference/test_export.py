@@ -22,9 +22,11 @@ from osct_plugin.tasks.checkpoints import open_alone
 from osct_plugin.text.ptb import scored_words
 from osct_plugin.vision import captioners
 from osct_plugin.vision.extractors import ExtractorOptions, build_extractor
+from osct_plugin.vision.origins import for_sharing
 from osct_plugin.vision.photos import load_photo
+from osct_plugin.vision.vision_models import load_vision_model, weights_digest
 from programs import command, limit_file_size
-from tiny_captioners import SPECIAL, save_captioner
+from tiny_captioners import SPECIAL, save_captioner, save_image_text_model
 
 TEST = {"CIDEr": 85.94, "interval": [81.7, 90.5], "images": 1000, "split": "test", "beam": 5}
 
@@ -141,7 +143,7 @@ def test_a_prompt_with_a_special_token_is_refused(made, token):
         build(made.folder / "data", "--prompt", f"Describe {token}.", arch="pretrained")
 
 
-@pytest.mark.parametrize("kind", ["captioner", "vit"])
+@pytest.mark.parametrize("kind", ["captioner", "vit", "siglip"])
 def test_the_recorded_commit_is_the_one_that_loads(tmp_path, monkeypatch, kind):
     """The hub's cache, written by hand, stands for the hub."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
@@ -153,6 +155,10 @@ def test_the_recorded_commit_is_the_one_that_loads(tmp_path, monkeypatch, kind):
         model = captioners.load_model(str(folder))
         if kind == "vit":
             model = model.model.vision_tower
+        if kind == "siglip":
+            model = transformers.SiglipModel.from_pretrained(save_image_text_model(folder)).requires_grad_(
+                False
+            )
         torch.manual_seed(ord(commit[0]))
         for weights in model.parameters():
             weights.normal_()
@@ -165,6 +171,13 @@ def test_the_recorded_commit_is_the_one_that_loads(tmp_path, monkeypatch, kind):
 
     publish("a" * 40)
     first, identity = features(ExtractorOptions(f"someone/{kind}"))
+    if kind == "siglip":
+        # 0.2 recorded a digest for it, as for a folder.
+        old = identity | {"revision": weights_digest(load_vision_model(identity["name"], None)[0])}
+        again, same = features(ExtractorOptions.recorded_in(old))
+        assert same == old and np.array_equal(again, first) and for_sharing(old, tmp_path) == old
+        with pytest.raises(UserError, match="is not there"):
+            features(ExtractorOptions.recorded_in(old | {"folder": "gone"}))
     publish("b" * 40)
     assert not np.allclose(features(ExtractorOptions(f"someone/{kind}"))[0], first)
     for options in (
