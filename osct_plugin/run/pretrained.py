@@ -19,6 +19,7 @@ from osct_plugin.vision.extractors import ExtractorOptions
 from osct_plugin.vision.prompts import Prompt
 
 ARCH = "pretrained"
+MINUTES_BETWEEN_SAVES = 3
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ class Pretrained(Kind):
 
         loss = {} if role == "rl" else {"--criterion": "image_cross_entropy"}
         flags = OPTIMISER | loss | task.repetition_flags(role) | {"--batch-size-valid": "25"}
+        # Each epoch then has other batches.
+        flags["--update-ordered-indices-seed"] = None
         # An adapter that is tuned further has its own prompt among the earlier model's flags.
         if prompt := task.prompt or (None if self.earlier else recipe["prompts"][data.texts]):
             flags["--prompt"] = prompt
@@ -122,8 +125,12 @@ class Pretrained(Kind):
 
         A budget or an effort may stretch a stage far, and then it needs enough scores to stall.
         """
-        is_stretched = stage.most_updates or task.effort > 1
-        return stage if is_stretched else stage.plus({"--validations": "1"})
+        if stage.most_updates or task.effort > 1:
+            return stage
+        # A user's own reward may be gamed, which shows only in how the scores move.
+        validations = min(3, max(1, stage.updates // 15)) if stage.role == "rl" and task.asks_for_rl else 1
+        between_saves = math.ceil(MINUTES_BETWEEN_SAVES * stage.updates / stage.minutes)
+        return stage.plus({"--validations": str(validations), "--save-interval-updates": str(between_saves)})
 
     def seconds_to_decode(self, task: Task) -> float:
         return self.seconds("decoding", task)

@@ -66,6 +66,10 @@ class Pacer:
         self._start = time.monotonic() - self._pace.seconds
         self._timed_from, self._timed_since = updates + UNTIMED_UPDATES, self._start
         self._last_report = 0.0
+        self._save_interval, self._validates = (
+            cfg.checkpoint.save_interval_updates,
+            not cfg.dataset.disable_validation,
+        )
         # The ends of epochs would add validations of their own.
         cfg.dataset.validate_interval = cfg.checkpoint.save_interval = 2**31
         self._steer_trainer()
@@ -133,6 +137,13 @@ class Pacer:
             due = last
         self._cfg.optimization.max_update = last
         self._cfg.dataset.validate_interval_updates = self._cfg.checkpoint.save_interval_updates = due
+        # fairseq validates whenever it saves, and the luckiest of many scores would be taken for the best.
+        only_saves = bool(
+            self._save_interval and 0 < self._updates < due and self._updates % self._save_interval == 0
+        )
+        self._cfg.dataset.disable_validation = only_saves or not self._validates
+        if only_saves:
+            self._cfg.checkpoint.save_interval_updates = self._updates
 
     def _report(self) -> None:
         """`osct train` draws its progress bar from these lines."""

@@ -164,6 +164,16 @@ def test_a_larger_pretrained_captioner_gets_the_same_updates_and_a_longer_estima
     assert large.minutes == pytest.approx(10 * small.minutes, rel=0.05)
 
 
+def test_a_pretrained_captioner_validates_once_and_still_saves_often(tmp_path):
+    plan = make_plan(captions(1000), TWO_CORES, captioner(tmp_path))
+    for stage, command in zip(plan.stages[1:], commands(plan), strict=True):
+        flags = dict(pairwise(command))
+        assert (
+            flags["--validations"] == "1"
+            and int(flags["--save-interval-updates"]) * stage.minutes / stage.updates < 4
+        )
+
+
 @pytest.mark.parametrize(
     ("tokens", "gibibytes", "gpus", "passes"),
     [(30, 16, 0, 1), (200, 24, 0, 1), (200, 12, 0, 2), (200, 8, 0, 4), (200, 15, 1, 4)],

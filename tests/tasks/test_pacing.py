@@ -16,8 +16,8 @@ def run(monkeypatch):
         cfg = SimpleNamespace(
             task=pacing.PacingConfig(**flags),
             optimization=SimpleNamespace(max_update=updates, lr=[1.0]),
-            dataset=SimpleNamespace(),
-            checkpoint=SimpleNamespace(maximize_best_checkpoint_metric=True),
+            dataset=SimpleNamespace(disable_validation=False),
+            checkpoint=SimpleNamespace(maximize_best_checkpoint_metric=True, save_interval_updates=0),
         )
         done, start = resume.done if resume else 0, clock.now
         pacer = pacing.Pacer(cfg, resume and resume.state, done)

@@ -19,11 +19,21 @@ def test_an_update_has_a_step_for_each_use_and_resumes_exactly(animals, warm_sta
         "--samples",
         4,
     ]
-    flags += ["--finetune-from-model", warm_start.checkpoint, "--lr", "1e-3", "--max-update", 10]
+    flags += [
+        "--finetune-from-model",
+        warm_start.checkpoint,
+        "--lr",
+        "1e-3",
+        "--max-update",
+        10,
+        "--validations",
+        1,
+    ]
     whole = train(animals, tmp_path / "whole", *flags, "--save-interval-updates", 7)
     last = torch.load(tmp_path / "whole/checkpoint_last.pt")
     assert {state["step"] for state in last["last_optimizer_state"]["state"].values()} == {30}
-    assert logged(whole, "valid")[-1]["valid_num_updates"] == 10
+    # A paced run saves between its validations without adding any.
+    assert [line["valid_num_updates"] for line in logged(whole, "valid")] == [10]
     # After the first step, the samples are an earlier target's.
     (line,) = read_history(tmp_path / "whole/history.jsonl").records["train"]
     assert line["updates"] == 10 and 0.5 < line["weight"] < 0.999

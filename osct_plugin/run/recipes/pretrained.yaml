@@ -8,7 +8,7 @@ prompts:
 
 # A stage goes through this many photos, counting repeats, but the warm start through all at least once.
 # Batches are in photos. Each brings up to five references, or its samples.
-warm_start: {photos: 200, most_epochs: 4, batch_size: 4, rate: 1e-3}
+warm_start: {photos: 150, most_epochs: 3, batch_size: 4, rate: 2e-3}
 rl: {photos: 200, photos_for_own_goal: 600, most_epochs: 6, batch_size: 4, rate: 1e-3}
 # On a GPU the batch is between these, and as large as leaves an epoch that many batches.
 gpu_batch_size: [8, 32]
