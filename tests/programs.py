@@ -14,9 +14,13 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
+import hydra.experimental  # noqa: F401
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, ListConfig, ValueNode
 
 _FORKS = multiprocessing.get_context("forkserver")
@@ -25,17 +29,19 @@ _LIBRARIES = (
     "fairseq torch._dynamo osct_plugin.data.source osct_plugin.data.finding osct_plugin.vision.extractors"
 )
 _LIBRARIES += " osct_plugin.metrics.scoring scipy.fftpack scipy.sparse.csgraph tensorboardX peft"
-_LIBRARIES += " transformers.models.idefics3.processing_idefics3 transformers.models.llama.modeling_llama"
+_LIBRARIES += (
+    " transformers.models.idefics3.processing_idefics3 transformers.models.llama.modeling_llama warmed"
+)
 _FORKS.set_forkserver_preload(_LIBRARIES.split())
 
 
 def command(program, *arguments, cwd=None, check=True, env=None, fresh=False, before=None):
-    """Run a program, by default from outside the checkout.
+    """Run a program, or a script by its path, by default from outside the checkout.
 
     `fresh` asks for a new interpreter. `before` is a function and its arguments, to call in the fork first.
     """
-    argv = [str(Path(sys.executable).with_name(program)), *map(str, arguments)]
-    cwd, fresh = cwd or sys.prefix, fresh or env or not (before or program.startswith("fairseq-"))
+    argv = [str(Path(sys.executable).parent / program), *map(str, arguments)]
+    cwd, fresh = cwd or sys.prefix, fresh or env or not (before or program.startswith(("fairseq-", "/")))
     if fresh:
         env = {**os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
         result = subprocess.run(argv, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
@@ -43,7 +49,9 @@ def command(program, *arguments, cwd=None, check=True, env=None, fresh=False, be
         with tempfile.TemporaryDirectory() as scratch:
             outputs = [Path(scratch, name) for name in ("stdout", "stderr")]
             process = _FORKS.Process(target=_run, args=(argv, cwd, outputs, before))
-            process.start()
+            # The first fork starts the server, which Python does not give this process's path.
+            with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parent)):
+                process.start()
             process.join(600)
             process.kill()
             result = subprocess.CompletedProcess(
@@ -65,8 +73,9 @@ def serving(*arguments, port=0):
             process.kill()
 
 
+@cache
 def compose_faster():
-    """Composing a config is half of a tiny run, most of it in generic copying and garbage collection."""
+    """Composing a config is half of a tiny run, most of it in copying, parsing and garbage collection."""
 
     def copy_node(node, memo):
         copied = memo[id(node)] = object.__new__(type(node))
@@ -82,6 +91,21 @@ def compose_faster():
 
     for kind in DictConfig, ListConfig, *ValueNode.__subclasses__():
         kind.__deepcopy__ = copy_node
+    parse, parsed = OverridesParser.parse_rule, {}
+
+    def parse_once(parser, *rule):
+        if rule not in parsed:
+            parsed[rule] = parse(parser, *rule)
+        return copy.deepcopy(parsed[rule])
+
+    OverridesParser.parse_rule = parse_once
+    # hydra would read the source of every frame, to learn its caller's file.
+    sys.modules["hydra.experimental.initialize"].detect_calling_file_or_module_from_stack_frame = (
+        lambda depth: (
+            sys._getframe(depth).f_code.co_filename,
+            None,
+        )
+    )
     gc.freeze()
 
 
@@ -107,6 +131,7 @@ def _run(argv, cwd, outputs, before):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
     os.chdir(cwd)
     compose_faster()
+    gc.freeze()
     gc.set_threshold(100_000)
     sys.argv = argv
     sys.modules["torch"].set_num_threads(1)

@@ -13,7 +13,7 @@ from osct_plugin.data.folder import FEATURES, DataFolder
 from osct_plugin.files import write_text
 from osct_plugin.inference.decoding import Decoder
 from osct_plugin.rewards.reward import Reward, RewardSettings
-from osct_plugin.rewards.spec import SUM, Term
+from osct_plugin.rewards.spec import CIDER_ALONE, SUM, Term
 from osct_plugin.sources.example import Example
 from osct_plugin.tasks.checkpoints import open_alone
 from osct_plugin.tasks.dataset import CaptionDataset
@@ -97,8 +97,8 @@ def validation_figures(
         )
 
     figures = {}
-    for name, scale, settings in ("cider", 100, RewardSettings()), (SUM, 1, RewardSettings(terms)):
-        reward = Reward(settings, examples, vocabulary)
+    for name, scale, own_terms in [("cider", 100, CIDER_ALONE)] + [(SUM, 1, terms)] * (terms != CIDER_ALONE):
+        reward = Reward(RewardSettings(own_terms), examples, vocabulary)
         own = scale * scores(texts, reward)
         # Rounded as the log's figures are, so that equal models tie.
         figures[name] = round(float(own.mean()), 2 if name == "cider" else 6)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from osct_plugin.data.options import FOR_PHOTOS, DataOptions
 from osct_plugin.data.source import Source
 from osct_plugin.data.uncaptioned import USUAL_SHARE, uncaptioned_an_epoch
+from osct_plugin.rewards.spec import weights_of
 from osct_plugin.run import recipes
 from osct_plugin.run.earlier_model import EarlierModel
 from osct_plugin.run.stages import DataSize, Flags, Machine, Stage
@@ -30,6 +31,18 @@ class Task:
     def asks_for_rl(self) -> bool:
         """Whether there is a job that imitation cannot do."""
         return bool(self.reward or self.data.uncaptioned)
+
+    @property
+    def whole_reward(self) -> str | None:
+        """The user's, or the usual one for uncaptioned photos. `None` is CIDEr."""
+        return self.reward or (
+            recipes.load("default")["reward_without_references"] if self.data.uncaptioned else None
+        )
+
+    def seconds_to_reward(self, role: str) -> float:
+        """Roughly, for one example in a stage of this role."""
+        is_dear = role == "rl" and "match" in weights_of(self.whole_reward)
+        return is_dear * recipes.load("default")["seconds_to_match_samples"] / self.machine.speed
 
     def rl_photos(self) -> int:
         """In an epoch of RL."""

@@ -32,12 +32,11 @@ def make_plan(
         reasons.append("The references seldom repeat a trigram, so the model's texts may not.")
 
     sizes = kind.earlier.size_flags if kind.earlier else {}
-    reward = task.reward
+    reward = task.whole_reward
     if task.data.uncaptioned:
         require(
             not task.follows_paper, "--recipe paper draws from references, so leave out it or --uncaptioned."
         )
-        reward = reward or recipes.load("default")["reward_without_references"]
         require_without_references(weights_of(reward), "Or leave out --uncaptioned.")
     goal: Flags = {"--reward": reward} if reward else {}
 

@@ -98,6 +98,9 @@ class Pretrained(Kind):
         else:
             epochs = min(max(usual["photos"] / photos, 1), usual["most_epochs"])
         updates = max(FEWEST_UPDATES, round(epochs * updates_an_epoch))
+        rate = float(usual["rate"])
+        if role == "warm_start" and not self.earlier:
+            rate *= min(max(math.sqrt(usual["updates"] / updates), 1), usual["most_haste"])
         seconds = batch_size * self.seconds(role, task)
 
         loss = {} if role == "rl" else {"--criterion": "image_cross_entropy"}
@@ -114,7 +117,7 @@ class Pretrained(Kind):
             updates,
             updates_an_epoch,
             batch_size,
-            rate=float(usual["rate"]),
+            rate=float(f"{rate:.2g}"),
             minutes=updates * (recipes.load("default")["least_seconds_an_update"] + seconds) / 60,
             flags=flags,
             mebibytes=self._mebibytes(task),
@@ -151,7 +154,7 @@ class Pretrained(Kind):
         texts = min(texts, data.references / data.photos) if work == "warm_start" else texts
         tokens = prefixes * recipe["prefix_tokens"] + texts * (data.mean_length + 1)
         size = captioners.language_weights(self.model) / recipe["weights"]
-        return tokens * recipe["seconds_a_token"] * size / task.machine.speed
+        return tokens * recipe["seconds_a_token"] * size / task.machine.speed + task.seconds_to_reward(work)
 
     def _mebibytes(self, task: Task) -> list[float]:
         recipe, settings = recipes.load("pretrained"), captioners.load_config(self.model).text_config

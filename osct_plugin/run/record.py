@@ -15,6 +15,8 @@ RECORD, MODEL, RESULTS, REPORT = "run.json", "model.pt", "results.json", "report
 VARIANT_FILES = ("variants.md", "variants.json", "variants.png")
 BY_CONTENT = ("--images", "--features", "--feature-lists", "--from", "--uncaptioned")
 """Options that name files. The record has that they were given, and digests of what they hold."""
+GREEDY = ", greedy"
+"""After the name of a split or a stage, for its texts without a beam."""
 DIGEST_IN_FORMAT_1 = "format 1"
 Digests = dict[str, str]
 """Of the content of some things, by the names that a message would give them."""
@@ -32,7 +34,7 @@ class Entry:
     checkpoint: str = ""
     """The digest of its best checkpoint, once it has finished."""
     texts: Digests = field(default_factory=dict)
-    """Of that checkpoint's files of texts, by split, and under "SPLIT, greedy"."""
+    """Of that checkpoint's files of texts, by split."""
     validation: dict[str, float] = field(default_factory=dict)
     """The figures of those texts. RL's has the standard errors of its gaps from the warm start too."""
     doubt: dict[str, Any] = field(default_factory=dict)

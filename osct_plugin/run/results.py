@@ -18,7 +18,7 @@ from osct_plugin.metrics.scores import Scored, Scorer
 from osct_plugin.run.commands import texts_file
 from osct_plugin.run.comparison import Comparison, compare_variants
 from osct_plugin.run.findings import Finding, Gain, find_problems
-from osct_plugin.run.record import RESULTS
+from osct_plugin.run.record import GREEDY, RESULTS
 from osct_plugin.run.trained import Trained, best_of, common_metric, find_stages, status_of
 from osct_plugin.sources.example import References
 from osct_plugin.sources.hypotheses import HypothesisFile, Texts, short_names
@@ -184,11 +184,12 @@ def _score(results: Results, references: References, metrics: Sequence[str], see
         for stage in results.stages
         if (parent := results.parent_of(stage)) and not results.notes.keys() & {stage.name, parent.name}
     }
-    scorer = Scorer(references, wanted)
-    results.scored = scorer.score_all(results.texts, seed=seed, baselines=baselines)
-    if greedy := _greedy_texts(results, references):
-        for name, scored in scorer.score_all(greedy, seed=seed, baselines=baselines).items():
-            results.scored[name].scores["greedy"] = scored.scores
+    greedy = _greedy_texts(results, references)
+    baselines |= {name + GREEDY: before + GREEDY for name, before in baselines.items()}
+    systems = results.texts | {name + GREEDY: texts for name, texts in greedy.items()}
+    results.scored = Scorer(references, wanted).score_all(systems, seed=seed, baselines=baselines)
+    for name in greedy:
+        results.scored[name].scores["greedy"] = results.scored.pop(name + GREEDY).scores
     names = [*map(shown_name, wanted)]
     names += _stored_scores(results, [goal for goal in goals if goal not in names])
     results.metrics = sorted(
@@ -208,7 +209,7 @@ def _greedy_texts(results: Results, references: References) -> dict[str, Texts]:
             stage.name in results.texts
             and is_sound
             and stage.entry
-            and stage.entry.texts.get(f"{results.split}, greedy") == digest_of(path)
+            and stage.entry.texts.get(results.split + GREEDY) == digest_of(path)
         ):
             found[stage.name] = HypothesisFile(path).texts(references)
     return found

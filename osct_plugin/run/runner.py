@@ -18,7 +18,7 @@ from osct_plugin.run.commands import START, checkpoint_of, files_of, texts_file
 from osct_plugin.run.job import Job
 from osct_plugin.run.plan import TRAINING_SHARE
 from osct_plugin.run.process import run_stage
-from osct_plugin.run.record import MODEL, REPORT, RESULTS, VARIANT_FILES, Digests, Entry, Record
+from osct_plugin.run.record import GREEDY, MODEL, REPORT, RESULTS, VARIANT_FILES, Digests, Entry, Record
 from osct_plugin.run.results import Results, results_of
 from osct_plugin.run.stages import PARENT, ROLES, Stage
 from osct_plugin.run.trained import best_of, stages_in
@@ -96,7 +96,7 @@ class Runner:
         decoder = SplitDecoder(checkpoint, data, self._is_untuned(stage))
         wanted = {name: (name, plan.beam, texts_file(name)) for name in ("valid", plan.split)}
         if stage.role in ("warm_start", "rl") and plan.beam > 1 and self._stages[-1].role == "rl":
-            wanted[f"{split}, greedy"] = split, 1, texts_file(split, greedy=True)
+            wanted[split + GREEDY] = split, 1, texts_file(split, greedy=True)
         for key, (name, beam, file) in wanted.items():
             path = self._run / stage.name / file
             if entry.texts.get(key) != digest_of(path) or not path.read_text("utf-8").endswith(

@@ -152,4 +152,4 @@ class Scratch(Kind):
         # Small matrices share badly among cores.
         cores = task.machine.gpus * recipe["cores_in_a_gpu"] or task.machine.cores**0.6
         work = (task.data.mean_length + 1) * recipe["sizes"][self._size(task)[0]]["cost"]
-        return work / (recipe["tokens_a_second"][role] * cores)
+        return work / (recipe["tokens_a_second"][role] * cores) + task.seconds_to_reward(role)

@@ -51,7 +51,7 @@ def weigh(pretrained: Pretrained, task: Task, budget: float | None) -> Choice:
     if part.data != data:
         reasons.append(
             f"There is time to read {part.data.photos:,} training photos "
-            f"and {part.data.held_out:,} held-out ones. "
+            f"and at most {part.data.held_out:,} held-out ones. "
             f"--effort or --minutes buys more, and --model {pretrained.model} reads all."
         )
     return Choice(pretrained, most, reasons)

@@ -237,7 +237,7 @@ def test_two_ranks_end_with_equal_adapters(tiny, tuned, tmp_path):
         "--save-dir",
         tmp_path,
     ]
-    command("python", ROOT / "tests/ranks.py", "fork", tmp_path, tiny.data, *PLUGIN, *TRAINING, *flags)
+    command(f"{ROOT}/tests/ranks.py", "fork", tmp_path, tiny.data, *PLUGIN, *TRAINING, *flags)
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
     assert not torch.equal(first["drawn"], second["drawn"])
     torch.testing.assert_close(first["weights"], second["weights"], atol=0, rtol=0)

@@ -49,9 +49,8 @@ def test_ranks_draw_apart_and_end_alike(animals, warm_start, gru, tmp_path, crit
     # 200 images in batches of 30 leave one rank a dummy batch at the end of the epoch.
     flags += ["--batch-size", 30, "--max-epoch", 2, "--save-dir", tmp_path]
     flags += ["--distributed-init-method", f"file://{tmp_path}/meeting"]
-    command(
-        "python", ROOT / "tests/ranks.py", started, tmp_path, animals, *PLUGIN, *TRAINING, *TWO_RANKS, *flags
-    )
+    program = ["python"] * (started == "spawn") + [f"{ROOT}/tests/ranks.py"]
+    command(*program, started, tmp_path, animals, *PLUGIN, *TRAINING, *TWO_RANKS, *flags)
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
     assert not torch.equal(first["drawn"], second["drawn"])
     torch.testing.assert_close(first["weights"], second["weights"], atol=0, rtol=0)

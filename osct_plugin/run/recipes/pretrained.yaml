@@ -7,9 +7,10 @@ prompts:
   paragraphs: Describe the image in detail.
 
 # A stage goes through this many photos, counting repeats, but the warm start through all at least once.
+# A new adapter with fewer than those `updates` gets a higher rate, up to `most_haste` times.
 # Batches are in photos. Each brings up to five references, or its samples.
-warm_start: {photos: 150, most_epochs: 3, batch_size: 4, rate: 2e-3}
-rl: {photos: 200, photos_for_own_goal: 600, most_epochs: 6, batch_size: 4, rate: 1e-3}
+warm_start: {photos: 150, most_epochs: 3, batch_size: 4, rate: 1e-3, updates: 160, most_haste: 2}
+rl: {photos: 200, photos_for_own_goal: 360, most_epochs: 6, batch_size: 4, rate: 1e-3}
 # On a GPU the batch is between these, and as large as leaves an epoch that many batches.
 gpu_batch_size: [8, 32]
 fewest_gpu_batches: 25
@@ -29,7 +30,7 @@ seconds_to_extract: 3.3
 seconds_a_token: 0.022
 prefix_tokens: 85
 # What an example costs, in forward and backward passes over its prefix and over a text.
-passes: {warm_start: [1, 5], rl: [1, 10], decoding: [0.4, 4]}
+passes: {warm_start: [1, 5], rl: [1, 13], decoding: [0.4, 4]}
 
 # What RL keeps for a photo's texts, for each token, layer and unit of the language model's width.
 bytes_a_hidden_value: 490
