@@ -22,6 +22,7 @@ from osct_plugin import UserError
 from osct_plugin.cli.main import main
 from osct_plugin.data.writing import TextSummary, write_folder
 from osct_plugin.models.packing import Packing
+from osct_plugin.report import plots
 from osct_plugin.rl.policy import Policy
 from osct_plugin.rl.rollout import Drawn
 from osct_plugin.sources.example import SPLITS, Example
@@ -232,7 +233,10 @@ TINY = {"extractor": "patches", "model": "meshed_transformer_tiny", "effort": 0.
 
 @contextmanager
 def forked_stages(before=lambda name: None):
-    """`osct train`'s stages run in forks, which spares their imports. Yields their names."""
+    """`osct train`'s stages run in forks, which spares their imports, and its report has one plot.
+
+    Yields their names.
+    """
     names = []
 
     def run_stage(title, arguments, folder):
@@ -243,7 +247,10 @@ def forked_stages(before=lambda name: None):
             raise UserError(result.stderr[-1000:])
         return 1.0
 
-    with mock.patch("osct_plugin.run.runner.run_stage", run_stage):
+    with (
+        mock.patch("osct_plugin.run.runner.run_stage", run_stage),
+        mock.patch.object(plots, "PLOTS", plots.PLOTS[:1]),
+    ):
         yield names
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from osct_plugin.data import splits
 from osct_plugin.data.options import DataOptions
@@ -72,6 +72,6 @@ class Uncaptioned:
         return taken[:count]
 
 
-def _identities(example: Example, entry: "Entry | None") -> set[tuple[object, ...]]:
+def _identities(example: Example, entry: "Entry | None") -> set[Any]:
     """Its photos' content, and its place in a file of features."""
     return {tuple(example.digests), (entry.file, entry.key) if entry else ()} - {()}

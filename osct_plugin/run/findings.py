@@ -101,7 +101,7 @@ def too_few_photos(photos: int, arch: str) -> Finding | None:
     if photos < FEWEST_PHOTOS:
         return Finding(
             f"{photos:,} photos are too few for a model from scratch.",
-            "It needs some thousands. Add photos, or leave out --model and --extractor for a pretrained one.",
+            "It needs some thousands. Add photos, or name a pretrained captioner with --model.",
         )
     if photos < FEWEST_PHOTOS_AT_FULL_SIZE and arch and not arch.endswith(("_small", "_tiny")):
         return Finding(f"{photos:,} photos are too few for a full-size model.", f"Use --model {arch}_small.")

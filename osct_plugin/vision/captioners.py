@@ -144,6 +144,7 @@ def revision(name: str) -> str:
     return OF_FOLDER + digest.hexdigest()[:16]
 
 
+@cache
 def language_weights(name: str) -> int:
     """Roughly how many weights its language model's layers have, from the config alone."""
     settings = load_config(name).text_config

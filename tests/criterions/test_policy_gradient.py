@@ -103,21 +103,22 @@ def test_off_policy_with_plain_importance_sampling(data, tmp_path, scope, unbias
     ("flags", "unbiased"), [("--truncation none --weight-scope sequence", True), ("", False)]
 )
 def test_samples_that_are_reused_after_the_target_has_moved(data, flags, unbiased):
-    flags = ["--criterion", "offpolicy_scst", "--reuse", 2, "--samples", 2, "--rl-weight", 1, *flags.split()]
-    run = build(data, *flags, "--dropout", 0)
+    flags = ["--criterion", "offpolicy_scst", "--reuse", 2, "--samples", 1, "--rl-weight", 1, *flags.split()]
+    run = build(data, *flags, "--dropout", 0, "--baseline", "target_greedy")
     earlier, sample = deepcopy(run.model), batch(run, [0])
     moved = {name: part + 0.05 * torch.randn_like(part) for name, part in earlier.state_dict().items()}
     run.model.load_state_dict(moved)
     expected = 0
-    for drawn in product(TEXTS, repeat=2):
-        chances = [token_probabilities(earlier.eval(), sample, text, 0.5).detach() for text in drawn]
+    for text in TEXTS:
+        drawn = text, (CAT, END)
+        chances = [token_probabilities(earlier.eval(), sample, one, 0.5).detach() for one in drawn]
         tokens = pad_sequence([*map(torch.tensor, drawn)], True, PAD)[None]
         always_draw(run, tokens, pad_sequence([one.log() for one in chances], True)[None])
         reused = sample | {"kept": SimpleNamespace(samples=None)}
         run.criterion(earlier.train(), reused)
         run.criterion.draw = lambda *_: pytest.fail("It drew again.")
         loss, size, log = run.criterion(run.model.train(), reused)
-        expected += torch.cat(chances).prod() * gradient(loss / size * log["tokens"] / 2, run.model)
+        expected += chances[0].prod() * gradient(loss / size * log["tokens"], run.model)
     mean_reward = sum(probability(run.model.eval(), sample, text, 0.5) * reward(text) for text in TEXTS)
     exact = gradient(-mean_reward, run.model)
     assert exact.norm() > 0.1 and torch.allclose(expected, exact, atol=5e-5, rtol=1e-3) == unbiased

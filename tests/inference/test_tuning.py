@@ -64,7 +64,7 @@ def test_known_words_keep_their_weights(old, kind, german, demo_run, tmp_path):
     )
     source = Source([german], options)
     source.write(
-        tmp_path / "data", model.vocabulary(source, options), model.extractor(options, 1, Machine(1))
+        tmp_path / "data", model.vocabulary(source, options), model.extractor(options, 1, Machine(1)), {}
     )
     write_start(earlier.path, DataFolder(tmp_path / "data"), tmp_path / "start.pt")
     before, after = Decoder(open_alone(earlier.path)), Decoder(open_alone(tmp_path / "start.pt"))

@@ -22,7 +22,7 @@ fewest_photos: {train: 300, valid: 50, test: 150}
 # A model from scratch is considered from this many training photos,
 scratch_from_photos: 1000
 # or from this many if the captioner spells the references' words in that many tokens each.
-foreign: {photos: 300, tokens_a_word: 2}
+foreign: {photos: 300, tokens_a_word: 1.8}
 
 # For estimates of time. The seconds are one core's, for a language model of this many weights.
 weights: 350_000_000
