@@ -22,7 +22,6 @@ from osct_plugin import UserError
 from osct_plugin.cli.main import main
 from osct_plugin.data.writing import TextSummary, write_folder
 from osct_plugin.models.packing import Packing
-from osct_plugin.report import plots
 from osct_plugin.rl.policy import Policy
 from osct_plugin.rl.rollout import Drawn
 from osct_plugin.sources.example import SPLITS, Example
@@ -237,6 +236,8 @@ def forked_stages(before=lambda name: None):
 
     Yields their names.
     """
+    from osct_plugin.report import plots
+
     names = []
 
     def run_stage(title, arguments, folder):

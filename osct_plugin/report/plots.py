@@ -43,7 +43,9 @@ class Plot:
 
 
 PLOTS = (
-    Plot("Validation CIDEr by updates", "Each stage counts from its own start.", "valid", "cider"),
+    Plot(
+        "Validation CIDEr by updates", "Of greedy texts. Each stage counts from its start.", "valid", "cider"
+    ),
     Plot(
         "Validation CIDEr by time",
         "The time of the updates, without validation.",

@@ -41,12 +41,12 @@ def weigh(pretrained: Pretrained, task: Task, budget: float | None) -> Choice:
             Scratch(), reasons=[f"The pretrained captioner {why}. {other}, and may well score {score}."]
         )
 
-    lower = "far lower" if data.photos < 3 * recipe["scratch_from_photos"] else "lower, even on 6,000 photos"
+    lower = "far lower" if data.photos < 3 * recipe["scratch_from_photos"] else "lower"
     reasons = [
         f"In all this takes very roughly {minutes:,} min{' without the budget' * bool(budget)}. "
         f"--model {Scratch.model} would take "
         f"{_minutes(Scratch(), task):,} and caption several times as fast, "
-        f"but has scored {lower}."
+        f"but is likely to score {lower}."
     ]
     if part.data != data:
         reasons.append(
