@@ -24,7 +24,7 @@ LAYERS = [
     "tasks",
 ]
 LAYERS += ["rl", "rewards", "models", "priors", "metrics", "data", "vision", "sources", "text", "compat"]
-LAYERS += ["history", "devices", "files", "notices", "progress", "options", "limits", "errors"]
+LAYERS += ["history", "devices", "eight_bits", "files", "notices", "progress", "options", "limits", "errors"]
 
 
 def loaded_by(modules):
@@ -34,7 +34,7 @@ def loaded_by(modules):
 def test_imports_point_downwards():
     for path in PACKAGE.rglob("*.py"):
         layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for imported in re.findall(r"(?:from|import) osct_plugin(?:\.| import )([a-z]+)", path.read_text()):
+        for imported in re.findall(r"(?:from|import) osct_plugin(?:\.| import )([a-z][a-z_]*)", path.read_text()):
             assert LAYERS.index(imported) >= LAYERS.index(layer), f"{path} imports {imported}"
 
 

@@ -51,7 +51,9 @@ class DataOptions(ReadingOptions):
         choices=("mean", "max", "summary"),
     )
     regions: int | None = _of_features("keep a detector's N surest regions (default: 50)", "N", positive)
-    extractor_precision: str | None = _of_features("auto is bfloat16 where fast", choices=("float32", "auto"))
+    extractor_precision: str | None = _of_features(
+        "auto is the quickest arithmetic", choices=("float32", "auto")
+    )
     features: AnyPaths | None = _of_features(
         "import TSV, NumPy or HDF5 files or folders, or reuse a DATA folder's", "PATH", Path, many=True
     )

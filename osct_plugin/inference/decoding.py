@@ -7,6 +7,7 @@ from fairseq.dataclass.configs import GenerationConfig
 from fairseq.utils import apply_to_sample
 
 import osct_plugin.register  # noqa: F401
+from osct_plugin import eight_bits
 from osct_plugin.errors import UserError
 from osct_plugin.tasks.checkpoints import vocabulary_of
 from osct_plugin.tasks.generation import DEFAULT_BEAM, DecodingTask, Hypotheses
@@ -24,14 +25,15 @@ class Decoder(DecodingTask):
         extractor: str | None = None,
         is_exact: bool = False,
     ) -> None:
-        """`extractor` is where the model's own has moved to. `is_exact` keeps a GPU to float32 too."""
+        """`extractor` is where the model's own has moved to. `is_exact` keeps every weight in float32."""
         state, prior = checkpoint["task_state"], prior or PriorConfig()
         super().__init__(
             prior, vocabulary_of(state), state | {"extractor": moved(state["extractor"], extractor)}
         )
-        self.frozen_dtype = torch.float32 if is_exact else self.frozen_dtype
         self.constraints = Constraints(prior, self.vocabulary, _no_training_texts, state.get("prior"))
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if is_exact or eight_bits.are_fast(self._device):
+            self.frozen_dtype = torch.float32 if is_exact else torch.int8
         self.model = self.restore_model(checkpoint).to(self._device).eval()
 
     def search(

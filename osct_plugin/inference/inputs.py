@@ -72,7 +72,7 @@ class FeatureReader:
         )
         options = ExtractorOptions.recorded_in(self._identity)
         if self._identity.get("captioner"):
-            options = replace(options, precision="float32" if self._is_exact else "quickest")
+            options = replace(options, precision="float32" if self._is_exact else "auto")
         return build_extractor(options)
 
     def _open(self, extractor: Any, image: Input | Entry) -> np.ndarray | tuple[Any, ...] | UserError:

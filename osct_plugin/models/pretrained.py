@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from osct_plugin import devices
+from osct_plugin import devices, eight_bits
 from osct_plugin.errors import require
 from osct_plugin.models import shared_prefix
 from osct_plugin.models.base import CaptionDecoder, Captioner, RegionEncoder, Tensors
@@ -121,10 +121,11 @@ class PretrainedDecoder(CaptionDecoder):
         dictionary: Dictionary,
         max_length: int,
     ) -> None:
+        """`dtype` is the frozen weights'. A model that 8 bits do not suit takes float32 instead."""
         name = extractor["name"]
         captioners.check_prompt(name, cfg.prompt, commit_to_load(name, extractor.get("revision")))
         model, processor = (
-            captioners.recorded_model(extractor, dtype),
+            captioners.recorded_model(extractor, dtype if dtype.is_floating_point else torch.float32),
             captioners.recorded_processor(extractor),
         )
         end = captioners.recorded_end_token(extractor, model, processor)
@@ -146,6 +147,8 @@ class PretrainedDecoder(CaptionDecoder):
         self._read_prefix = (PlainPrefix if is_plain else OwnPrefix)(model, max_length)
         language_model = self.__dict__["language_model"] = model.get_decoder().eval()
         shared_prefix.install(language_model)
+        if dtype == torch.int8 and is_plain and language_model.config.hidden_size >= eight_bits.NARROWEST:
+            eight_bits.convert(language_model)
         for layer in language_model.modules():
             if type(layer) is nn.Linear and not layer.weight.requires_grad:
                 # The same maths, through `devices.linear`.

@@ -38,7 +38,7 @@ from osct_plugin.tasks.pacing import PacingConfig
 from osct_plugin.tasks.prior_options import Constraints, PriorConfig
 from osct_plugin.tasks.reuse import Reuse
 from osct_plugin.tasks.training_run import RlNeeds, TrainingRun
-from osct_plugin.tasks.updates import Updater, training_dtype
+from osct_plugin.tasks.updates import Updater, frozen_dtype
 from osct_plugin.tasks.validation import Validator
 
 logger = logging.getLogger(__name__)
@@ -182,7 +182,7 @@ class CaptioningTask(DecodingTask):
 
     def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Captioner:
         if self._command_cfg and not from_checkpoint:
-            self.frozen_dtype = training_dtype(self._command_cfg)
+            self.frozen_dtype = frozen_dtype(self._command_cfg)
         model = super().build_model(cfg, from_checkpoint)
         if not isinstance(model, Captioner):
             raise UserError("--task captioning needs a captioner, such as --arch meshed_transformer.")

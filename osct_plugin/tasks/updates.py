@@ -8,6 +8,7 @@ from fairseq.optim.amp_optimizer import AMPOptimizer
 from torch import Tensor, distributed
 from torch.nn import functional
 
+from osct_plugin import eight_bits
 from osct_plugin.compat import speed
 from osct_plugin.devices import has_fast_bfloat16
 from osct_plugin.errors import DIVERGED, require
@@ -28,12 +29,14 @@ def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def training_dtype(cfg: Any) -> torch.dtype:
-    """The precision of training's matrix products, from the whole config. fairseq's own flags win."""
+def frozen_dtype(cfg: Any) -> torch.dtype:
+    """Of a pretrained model's weights in training, from the whole config. fairseq's own flags win."""
     device = torch.device("cuda" if torch.cuda.is_available() and not cfg.common.cpu else "cpu")
     is_free = not (cfg.task.eager or cfg.common.fp16 or cfg.common.amp or cfg.common.memory_efficient_fp16)
-    is_fast = cfg.task.precision == "auto" and is_free and has_fast_bfloat16(device)
-    return torch.bfloat16 if is_fast or cfg.task.precision == "bfloat16" else torch.float32
+    is_automatic = cfg.task.precision == "auto" and is_free
+    if cfg.task.precision == "bfloat16" or (is_automatic and has_fast_bfloat16(device)):
+        return torch.bfloat16
+    return torch.int8 if is_automatic and eight_bits.are_fast(device) else torch.float32
 
 
 class Updater:

@@ -7,13 +7,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from osct_plugin import eight_bits
 from osct_plugin.devices import has_fast_bfloat16
-from osct_plugin.vision import captioners, eight_bits, views
+from osct_plugin.vision import captioners, views
 from osct_plugin.vision.extractors import BATCH_SIZE, Extractor, ExtractorOptions, refuse
 from osct_plugin.vision.origins import moved
-
-NARROWEST_TO_HURRY = 256
-"""A narrower vision tower gains no time from a lower precision."""
 
 
 class CaptionerVision(Extractor):
@@ -23,12 +21,10 @@ class CaptionerVision(Extractor):
         refuse(options, "its own regions", "grid", "pooling", "regions")
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         config = captioners.load_config(options.name, commit)
-        hurries = options.precision == "quickest" and config.vision_config.hidden_size >= NARROWEST_TO_HURRY
-        if self._device.type == "cuda":
-            halved = options.precision != "float32"
-        else:
-            halved = hurries or options.precision == "auto"
-        dtype = torch.bfloat16 if halved and has_fast_bfloat16(self._device) else torch.float32
+        hurries = options.precision == "auto" and (
+            self._device.type == "cuda" or config.vision_config.hidden_size >= eight_bits.NARROWEST
+        )
+        dtype = torch.bfloat16 if hurries and has_fast_bfloat16(self._device) else torch.float32
         if options.recorded:
             self.identity = moved(options.recorded, options.name)
         else:
@@ -44,9 +40,12 @@ class CaptionerVision(Extractor):
         self._processor, self._model = processor.image_processor, model.to(self._device)
         self._blank = self._processed(Image.new("RGB", (64, 64)))
         # What 8 bits cost has been measured only for such towers.
-        suits = config.model_type in captioners.PLAIN_FAMILIES and eight_bits.are_fast()
-        if hurries and suits and (self._device.type, dtype) == ("cpu", torch.float32):
-            eight_bits.convert(model.get_encoder(modality="image"))
+        suits = config.model_type in captioners.PLAIN_FAMILIES and eight_bits.are_fast(self._device)
+        if hurries and suits and dtype == torch.float32:
+            tower = model.get_encoder(modality="image")
+            # Patches come out of their convolution transposed, and every layer's norm would copy them.
+            tower.embeddings.register_forward_hook(lambda layer, given, made: made.contiguous())
+            eight_bits.convert(tower)
 
     @property
     def side(self) -> int:

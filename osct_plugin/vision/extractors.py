@@ -39,7 +39,7 @@ class ExtractorOptions:
     pooling: str | None = None
     regions: int | None = None
     precision: str | None = None
-    """float32; auto, which is bfloat16 where fast; or for a captioner quickest, which may be 8 bits."""
+    """float32, or auto: bfloat16 where that is fast, or else for a captioner 8 bits."""
     revision: str | None = None
     """As an identity records it. The default is the latest."""
     folder: str | None = None

@@ -27,9 +27,10 @@ from helpers import (
     save_checkpoint,
     train,
 )
-from osct_plugin import CaptionModel, UserError
+from osct_plugin import CaptionModel, UserError, eight_bits
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.data.references import read_references
+from osct_plugin.inference.decoding import Decoder
 from osct_plugin.inference.tuning import write_start
 from osct_plugin.models.packing import Packing
 from osct_plugin.models.pretrained import FIRST_ID
@@ -38,6 +39,7 @@ from osct_plugin.rl.policy import Policy, Rescoring, cross_entropy
 from osct_plugin.rl.rollout import roll_out
 from osct_plugin.run import recipes
 from osct_plugin.sources.hypotheses import HypothesisFile
+from osct_plugin.tasks.checkpoints import open_alone
 from osct_plugin.vision import captioners
 from programs import command
 from tiny_captioners import name_video_processor, save_captioner
@@ -185,6 +187,33 @@ def test_every_criterion_trains_the_adapter_alone(tiny, criterion, precision, tm
     loss.backward()
     assert all(name.startswith("decoder.adapter.") for name in run.model.state_dict())
     assert all(0 < matrix.grad.norm() < torch.inf for matrix in run.model.parameters())
+
+
+@ONE_FAMILY
+@pytest.mark.skipif(not eight_bits.are_fast(torch.device("cpu")), reason="needs an x86 CPU")
+def test_a_cpu_learns_and_decodes_through_8_bits_unless_told_not_to(tiny, tuned, monkeypatch):
+    monkeypatch.setattr(eight_bits, "NARROWEST", 16)
+    monkeypatch.setattr("osct_plugin.tasks.updates.has_fast_bfloat16", lambda device: False)
+
+    def gradient(*flags):
+        run = with_random_adapter(
+            build(tiny.data, *flags, "--criterion", "image_cross_entropy", arch="pretrained")
+        )
+        run.criterion(run.model, batch(run, [0, 1]))[0].backward()
+        return torch.cat([matrix.grad.flatten() for matrix in run.model.parameters()])
+
+    exact = gradient("--precision", "float32")
+    assert torch.equal(gradient("--eager"), exact)
+    assert 0 < (gradient() - exact).norm() < 0.05 * exact.norm()
+
+    run = build(tiny.data, arch="pretrained")
+    rounded, plain = (
+        Decoder(open_alone(tuned.checkpoint), is_exact=is_exact).search(batch(run, [0])["net_input"])[0][0]
+        for is_exact in (False, True)
+    )
+    assert (
+        torch.equal(rounded["tokens"], plain["tokens"]) and 0 < abs(rounded["score"] - plain["score"]) < 0.02
+    )
 
 
 @ONE_FAMILY
