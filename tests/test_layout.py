@@ -34,7 +34,9 @@ def loaded_by(modules):
 def test_imports_point_downwards():
     for path in PACKAGE.rglob("*.py"):
         layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for imported in re.findall(r"(?:from|import) osct_plugin(?:\.| import )([a-z][a-z_]*)", path.read_text()):
+        for imported in re.findall(
+            r"(?:from|import) osct_plugin(?:\.| import )([a-z][a-z_]*)", path.read_text()
+        ):
             assert LAYERS.index(imported) >= LAYERS.index(layer), f"{path} imports {imported}"
 
 

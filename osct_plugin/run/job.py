@@ -153,7 +153,7 @@ class Job:
             model = f"{model}_{recipe.size}" if recipe.size and model in TARGETS else model
         kind = choose_kind(options, self._data.features, model, self.earlier, options.recipe != "paper")
         if isinstance(kind, Pretrained) and kind.is_chosen:
-            return weigh(kind, self._task(self._vocabulary(kind), machine), options.minutes)
+            return weigh(kind, self._task(kind, self._vocabulary(kind), machine), options.minutes)
         return Choice(kind)
 
     def _vocabulary(self, kind: Kind) -> Vocabulary:
@@ -164,9 +164,10 @@ class Job:
     def _extractor(self, kind: Kind, machine: Machine) -> ExtractorOptions:
         return kind.extractor(self.options, len(self._data.examples), machine)
 
-    def _task(self, vocabulary: Vocabulary, machine: Machine) -> Task:
+    def _task(self, kind: Kind, vocabulary: Vocabulary, machine: Machine) -> Task:
         options, size = self.options, self._data.size(vocabulary)
-        return Task(size, machine, options.effort, options.prompt, options.recipe == "paper", options.reward)
+        task = Task(size, machine, options.effort, options.prompt, options.recipe == "paper", options.reward)
+        return kind.measured(task, self._data.examples)
 
     def _plan(self, begun: Record | None) -> Plan:
         """Another recipe for a begun RUN is planned for the first machine, and keeps the stages it can."""
@@ -174,7 +175,7 @@ class Job:
         machine = (begun and begun.plan.machine) or self.machine
         choice = self._choice(machine)
         kind, vocabulary = choice.kind, self._vocabulary(choice.kind)
-        task = self._task(vocabulary, machine)
+        task = self._task(kind, vocabulary, machine)
         size, part = task.data, task.data.cut_to(choice.most_photos)
         plan = make_plan(kind, replace(task, data=part), options.minutes, options.seed, self._recipe)
         plan = replace(plan, most_photos=choice.most_photos | plan.most_photos)

@@ -98,6 +98,10 @@ class Kind(ABC):
     def seconds_to_extract(self, photos: int, machine: Machine) -> float:
         """Roughly, for each of this many photos."""
 
+    def measured(self, task: Task, examples: Sequence[Example]) -> Task:
+        """With the sizes that depend on the model."""
+        return task
+
     def check_fields(self, warm_start: Stage, examples: Sequence[Example], remedy: str) -> list[str]:
         """Refuse examples that lack what the model reads of them. Gives any notes for the plan."""
         return []

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 from osct_plugin.data.options import DataOptions
 from osct_plugin.data.source import Source
@@ -53,10 +54,19 @@ class Pretrained(Kind):
         adapter = f"the adapter of {self.earlier.path}" if self.earlier else "an adapter"
         return f"the pretrained {self.model}, with {adapter}"
 
+    def measured(self, task: Task, examples: Sequence[Example]) -> Task:
+        processor, prompt = captioners.load_processor(self.model, self.commit), self._prompt(task.prompt)
+        an_image = captioners.prompt_inputs(processor, "?", 1)["input_ids"].size(1)
+        some = examples[:: math.ceil(len(examples) / 200)]
+        asked = fmean(len(processor.tokenizer.encode(prompt(one.fields))) for one in some)
+        return replace(task, data=replace(task.data, prefix_tokens=task.data.images * an_image + asked))
+
     def check_fields(self, warm_start: Stage, examples: Sequence[Example], remedy: str) -> list[str]:
-        text = warm_start.flags.get("--prompt") or (self.earlier.settings["prompt"] if self.earlier else "")
-        prompt = Prompt(text, captioners.load_processor(self.model, self.commit).tokenizer)
-        return prompt.check((one.fields for one in examples), remedy)
+        return self._prompt(warm_start.flags.get("--prompt")).check((one.fields for one in examples), remedy)
+
+    def _prompt(self, given: str | None) -> Prompt:
+        text = given or (self.earlier.settings["prompt"] if self.earlier else "")
+        return Prompt(text, captioners.load_processor(self.model, self.commit).tokenizer)
 
     def title(self, warm_start: Stage) -> str:
         return self.model
@@ -152,7 +162,7 @@ class Pretrained(Kind):
         recipe, data = recipes.load("pretrained"), task.data
         prefixes, texts = recipe["passes"][work]
         texts = min(texts, data.references / data.photos) if work == "warm_start" else texts
-        tokens = prefixes * recipe["prefix_tokens"] + texts * (data.mean_length + 1)
+        tokens = prefixes * data.prefix_tokens + texts * (data.mean_length + 1)
         size = captioners.language_weights(self.model) / recipe["weights"]
         return tokens * recipe["seconds_a_token"] * size / task.machine.speed + task.seconds_to_reward(work)
 
@@ -161,4 +171,7 @@ class Pretrained(Kind):
         weights = captioners.language_weights(self.model) * (2 if task.machine.gpus else 4) / 2**20
         a_token = recipe["bytes_a_hidden_value"] * settings.num_hidden_layers * settings.hidden_size / 2**20
         least = recipes.load("default")["least_mebibytes"]
-        return [least + weights, a_token * (recipe["prefix_as_tokens"] + task.data.max_length)]
+        return [
+            least + weights,
+            a_token * (recipe["prefix_share"] * task.data.prefix_tokens + task.data.max_length),
+        ]

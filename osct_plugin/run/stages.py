@@ -46,6 +46,10 @@ class DataSize:
     held_out: int = 0
     uncaptioned: int = 0
     tokens_a_word: float = 1.0
+    images: float = 1.0
+    """Of an example, on average."""
+    prefix_tokens: float = 85
+    """What a pretrained captioner reads before it answers: the images and the prompt."""
 
     def cut_to(self, most: Mapping[str, int]) -> "DataSize":
         """Take the most photos that are read of each split."""

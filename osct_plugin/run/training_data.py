@@ -107,6 +107,7 @@ class TrainingData:
             uncaptioned=len(self.uncaptioned),
             tokens_a_word=fmean(map(len, tokens))
             / max(1, fmean(len(vocabulary.segmenter.words(one)) for one in drawn)),
+            images=fmean(len(one.image_names) for one in self.examples),
         )
 
     def check_destination(self, digest_in_format_1: str | None) -> None:

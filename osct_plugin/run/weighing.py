@@ -10,9 +10,7 @@ from osct_plugin.run.pretrained import Pretrained
 from osct_plugin.run.scratch import Scratch
 
 HELD_OUT_SHARE, VALIDATION_SHARE = 1 / 3, 1 / 4
-"""The most of the time that held-out photos get, and validation's part of them."""
-DECODINGS = 4
-"""Of each held-out photo: by the untuned model, the warm start and RL, and greedily."""
+"""Of the time, what held-out photos get when it is short, and validation's part of them."""
 
 
 @dataclass(frozen=True)
@@ -59,20 +57,21 @@ def weigh(pretrained: Pretrained, task: Task, budget: float | None) -> Choice:
 
 def _affordable(kind: Pretrained, task: Task, budget: float | None) -> dict[str, int]:
     """The most photos of each split. A budget does not count their extraction."""
-    recipe = recipes.load("pretrained")
+    recipe, data = recipes.load("pretrained"), task.data
     if task.machine.gpus and not budget:
         return {}
     seconds = 60 * (TRAINING_SHARE * budget if budget else recipe["usual_minutes"] * task.effort)
-    extraction = 0 if budget else kind.seconds_to_extract(task.data.photos, task.machine)
-    a_held_out = extraction + DECODINGS * kind.seconds("decoding", task)
-    held_out = HELD_OUT_SHARE * seconds / a_held_out
-    left = seconds - min(held_out, task.data.held_out) * a_held_out
-    if task.asks_for_rl or not kind.why_no_rl(task, None):
-        left -= 60 * task.effort * kind.stage("", "rl", task).minutes
-    counts = {"train": left / (extraction + kind.seconds("warm_start", task))}
-    if held_out < task.data.held_out:
+    extraction = 0 if budget else data.images * kind.seconds_to_extract(data.photos, task.machine)
+    has_rl = task.asks_for_rl or not kind.why_no_rl(task, None)
+    rl = 60 * task.effort * kind.stage("", "rl", task).minutes if has_rl else 0
+    a_photo = extraction + kind.seconds("warm_start", task)
+    # The untuned model and the warm start write their texts. So does RL, and then two write them greedily.
+    a_held_out = extraction + (4 if has_rl else 2) * kind.seconds("decoding", task)
+    held_out = max(HELD_OUT_SHARE * seconds, seconds - rl - data.photos * a_photo) / a_held_out
+    counts = {"train": (seconds - rl - min(held_out, data.held_out) * a_held_out) / a_photo}
+    if held_out < data.held_out:
         counts |= {"valid": VALIDATION_SHARE * held_out, "test": (1 - VALIDATION_SHARE) * held_out}
-    return {split: max(int(count), recipe["fewest_photos"][split]) for split, count in counts.items()}
+    return {split: max(round(count), recipe["fewest_photos"][split]) for split, count in counts.items()}
 
 
 def _least_minutes(kind: Pretrained, task: Task) -> float:
@@ -87,5 +86,5 @@ def _minutes(kind: Kind, task: Task) -> int:
     plan, photos = make_plan(kind, replace(task, prompt=None)), task.data.photos + task.data.held_out
     photos += min(task.data.uncaptioned, sum(plan.most_photos.values()))
     stages = [stage for stage in plan.stages if stage.role != "start"]
-    extraction = photos * kind.seconds_to_extract(photos, task.machine) / 60
+    extraction = photos * task.data.images * kind.seconds_to_extract(photos, task.machine) / 60
     return math.ceil(extraction + plan.minutes + minutes_to_test(kind, task, stages))

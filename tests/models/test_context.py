@@ -1,6 +1,7 @@
 """A prompt with the examples' own fields, from training to the exports."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +17,9 @@ from osct_plugin import CaptionModel, UserError
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.files import write_csv
 from osct_plugin.models.pretrained import FIRST_ID
+from osct_plugin.run.kind import Task
+from osct_plugin.run.pretrained import Pretrained
+from osct_plugin.run.stages import DataSize, Machine
 from osct_plugin.tasks.checkpoints import open_alone
 from osct_plugin.vision import captioners
 from osct_plugin.vision.prompts import LONGEST_FIELD, Prompt
@@ -67,6 +71,16 @@ def test_a_run_and_a_table_give_the_model_each_examples_own_field(made, tmp_path
         osct("caption", made.model, made.photo)
     with pytest.raises(UserError, match=r"\{title\}, which is none of the other columns \(Printed\)"):
         osct_plugin.train(made.table, tmp_path / "run", model=made.base, prompt="{title}", dry_run=True)
+
+
+def test_the_plan_counts_the_images_and_the_filled_prompt(made):
+    kind, examples = Pretrained(str(made.base)), DataFolder(made.run / "data").examples("train")
+    task = Task(DataSize(18, 18, 3, 9), Machine(1), prompt=PROMPT)
+    wordy = [replace(one, fields={"Printed": "circle " * 100}) for one in examples]
+    short, long = (kind.measured(task, some).data.prefix_tokens for some in (examples, wordy))
+    processor = captioners.load_processor(str(made.base))
+    read = captioners.prompt_inputs(processor, PROMPT.replace("{printed}", "red"), 1)["input_ids"].size(1)
+    assert short == pytest.approx(read, abs=3) and long == pytest.approx(read + 100, abs=3)
 
 
 def test_log_probabilities_equal_the_models_own_for_prompts_of_several_lengths(made):

@@ -226,6 +226,17 @@ def test_more_photos_never_get_another_kind_of_model_or_less_training(machine, t
     assert (trained[-1] == 120_000) == bool(machine.gpus)
 
 
+def test_held_out_photos_are_cut_only_when_the_time_is_short(tmp_path):
+    few, many = (weighed(tmp_path, photos, Machine(1), held_out=400) for photos in (100, 6000))
+    assert few[1].cut_to(few[0].most_photos) == few[1] and many[0].most_photos["test"] < 300
+
+
+@pytest.mark.parametrize("dearer", [{"images": 3}, {"prefix_tokens": 300}], ids=str)
+def test_fewer_are_read_of_examples_with_more_images_or_context(dearer, tmp_path):
+    plain, dear = (weighed(tmp_path, 6000, **size)[0].most_photos["train"] for size in ({}, dearer))
+    assert dear < 0.8 * plain
+
+
 @pytest.mark.parametrize("photos", [1000, 6000, 120_000])
 def test_two_cores_are_planned_under_three_hours(photos, tmp_path):
     choice, _ = weighed(tmp_path, photos)

@@ -28,11 +28,10 @@ foreign: {photos: 300, tokens_a_word: 1.8}
 weights: 350_000_000
 seconds_to_extract: 3.3
 seconds_a_token: 0.022
-prefix_tokens: 85
 # What an example costs, in forward and backward passes over its prefix and over a text.
 passes: {warm_start: [1, 5], rl: [1, 13], decoding: [0.4, 4]}
 
 # What RL keeps for a photo's texts, for each token, layer and unit of the language model's width.
 bytes_a_hidden_value: 490
-# A photo's prefix, which its texts share, takes the memory of this many more tokens in each.
-prefix_as_tokens: 15
+# A token of the prefix, which its texts share, takes this share of that.
+prefix_share: 0.18
