@@ -47,9 +47,7 @@ class CaptionOptions(ReadingOptions):
     shard_id: int = flag("which of those this is, from 0", "I", whole, 0)
     prompt: str | None = flag("what a captioner that is given by its name is asked", "TEXT")
     extractor: str | None = flag("the model's own extractor, if its folder has moved", "NAME")
-    precision: str = flag(
-        "auto reads photos by the quickest arithmetic", default="auto", choices=("auto", "float32")
-    )
+    precision: str = flag("auto is the quickest arithmetic", default="auto", choices=("auto", "float32"))
 
     beam: int | None = _of_search("1 is greedy (default: 5, or --nbest if that is more)", "N", positive)
     rerank: str | None = _of_search(

@@ -57,7 +57,7 @@ class CaptionModel:
         decoding: "beam", or "consensus" to draw many texts and keep the most typical. The default is
             the checkpoint's own, unless a call changes `beam` by more than its `count` needs.
         prompt: what a captioner that is given by its name is asked.
-        precision: "auto" reads photos by the quickest arithmetic, and "float32" as transformers does.
+        precision: "auto" is the quickest arithmetic, and "float32" is transformers' own.
         **prior: any of the prior's flags, as in `prior="none"`, `prior_order=3` or `repetition="ban"`.
     """
 

@@ -64,9 +64,9 @@ class CaptioningConfig(PriorConfig, PacingConfig):
     )
     feature_noise: float = option(0.0, "in training, add noise of this many times each feature's deviation")
     precision: PRECISIONS = option(
-        "auto", "of training's matrix products; auto is bfloat16 where the hardware has it, else float32"
+        "auto", "of training's matrix products; auto is bfloat16 where fast, or else 8 bits for frozen layers"
     )
-    eager: bool = option(False, "train without the CUDA graph, the fused optimiser or automatic bfloat16")
+    eager: bool = option(False, "train without the CUDA graph, the fused optimiser or automatic precision")
     decoding: Optional[DECODINGS] = option(
         None,
         "consensus keeps the most typical of 64 draws; in training, the checkpoints carry the choice "

@@ -46,7 +46,7 @@ class DecodingTask(FairseqTask):
             data["max_length"],
         )
         self.extractor, self.tokens_in_use = located(data["extractor"]), data.get("tokens_in_use")
-        # A CPU decodes in full precision, so that its texts are those of the exported model.
+        # fairseq-generate keeps a CPU to full precision, so its texts are those of the exported model.
         on_gpu = torch.cuda.is_available() and has_fast_bfloat16(torch.device("cuda"))
         self.frozen_dtype = torch.bfloat16 if on_gpu else torch.float32
         """Of a pretrained model's frozen weights."""
