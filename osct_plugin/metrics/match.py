@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from osct_plugin import eight_bits
 from osct_plugin.errors import UserError
 from osct_plugin.vision.photos import load_photo, upright_rgb
 from osct_plugin.vision.vision_models import hub_commit, transformers_quiet
@@ -35,7 +36,8 @@ class Match:
     """100 times the cosine of the two embeddings, as the mean over a text's sentences and its photos."""
 
     @transformers_quiet()
-    def __init__(self) -> None:
+    def __init__(self, is_exact: bool = True) -> None:
+        """Unless it `is_exact`, a CPU reads the texts in 8 bits."""
         import transformers
 
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -46,7 +48,14 @@ class Match:
         except (OSError, ValueError) as error:
             reason = str(error).strip().splitlines()[0]
             raise UserError(f"Cannot load {MODEL}, which match needs: {reason} Check the network.") from error
-        self._length = self._model.config.text_config.max_position_embeddings
+        settings = self._model.config.text_config
+        if (
+            not is_exact
+            and eight_bits.are_fast(self._device)
+            and settings.hidden_size >= eight_bits.NARROWEST
+        ):
+            eight_bits.convert(self._model.text_model.encoder.requires_grad_(False))
+        self._length = settings.max_position_embeddings
         self._vectors: dict[tuple[int, ...], Tensor] = {}
         self.signature = f"{MODEL}@{(hub_commit(MODEL) or 'folder')[:7]}|sentences:mean"
 

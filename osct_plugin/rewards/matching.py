@@ -14,7 +14,7 @@ from osct_plugin.sources.example import Example
 def shared_match() -> Match:
     """One for the whole process. No dataset holds it, so no loader's worker is sent a copy."""
     with torch.random.fork_rng([]):
-        return Match()
+        return Match(is_exact=False)
 
 
 class MatchReward:
@@ -25,7 +25,7 @@ class MatchReward:
         self._photos: dict[int, Tensor] = {}
 
     def __call__(self, texts: Sequence[str], rows: Sequence[int]) -> list[float]:
-        """The cosines. Those of one photo's texts differ by little more than half precision's rounding."""
+        """The cosines. Those of one photo's texts are too close to be rounded to half precision."""
         match = shared_match()
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             for row in {*rows} - self._photos.keys():

@@ -13,12 +13,13 @@ from PIL import Image
 
 import osct_plugin
 from helpers import TINY, batch, build, edit_records, osct, osct_train, save_checkpoint, shortened
-from osct_plugin import UserError
+from osct_plugin import UserError, eight_bits
 from osct_plugin.data.folder import DataFolder
 from osct_plugin.files import write_csv
 from osct_plugin.metrics.match import Match
 from osct_plugin.rewards.matching import shared_match
 from osct_plugin.text.vocabulary import PAD
+from tiny_captioners import VISION
 
 RULE = """
 def long(texts, examples):
@@ -139,6 +140,16 @@ def test_match_is_a_hundredth_of_the_metric_and_embeds_nothing_twice(mixed, tiny
         with torch.autocast("cpu", torch.bfloat16):
             torch.testing.assert_close(100 * scorer(tokens, references), torch.tensor(expected))
     assert [tower.call_count for tower in towers] == [2, 2] and pickle.dumps(run.task.dataset("train"))
+
+
+def test_only_the_reward_reads_texts_in_8_bits(tiny_match, monkeypatch):
+    monkeypatch.setattr(eight_bits, "NARROWEST", 1)
+    axes = [*torch.eye(VISION["hidden_size"])]
+    exact, rounded = (
+        torch.tensor(match(["a red circle"] * len(axes), axes))
+        for match in (Match(), shared_match.__wrapped__())
+    )
+    assert 0 < (rounded - exact).norm() < 0.05 * exact.norm()
 
 
 def test_osct_train_reads_only_as_many_as_it_will_use(mixed, tmp_path, capsys):
