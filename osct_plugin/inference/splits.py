@@ -12,6 +12,7 @@ from osct_plugin.data.features import FeatureFile
 from osct_plugin.data.folder import FEATURES, DataFolder
 from osct_plugin.files import write_text
 from osct_plugin.inference.decoding import Decoder
+from osct_plugin.progress import tracked
 from osct_plugin.rewards.reward import Reward, RewardSettings
 from osct_plugin.rewards.spec import CIDER_ALONE, SUM, Term
 from osct_plugin.sources.example import Example
@@ -42,7 +43,8 @@ class SplitDecoder:
     def write(self, split: str, beam: int, out: Path) -> None:
         """In the format of `fairseq-generate`."""
         examples, lines = self._data.examples(split), []
-        for row, (score, text) in enumerate(self._decoded(examples, beam)):
+        decoded = tracked(self._decoded(examples, beam), f"{out.parent.name}, {split}", len(examples))
+        for row, (score, text) in enumerate(decoded):
             # As in fairseq's own output, the reference shows later which data the texts were for.
             lines += [
                 f"T-{row}\t{' '.join(reference.split())}\n" for reference in examples[row].references[:1]

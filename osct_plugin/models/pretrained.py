@@ -205,12 +205,7 @@ class PretrainedDecoder(CaptionDecoder):
         return self._run(previous, shared_prefix.TextPass(context, packing))
 
     def start(self, context: Tensors, samples: int) -> Tensors:
-        images, heads, _, width = context["keys0"].shape
-        shape = (images, samples, 2 * heads, 0, width)
-        return {
-            f"cache{depth}": context["keys0"].new_empty(shape)
-            for depth in range(len(self.language_model.layers))
-        }
+        return {}
 
     def step(
         self, previous: Tensor, position: int, context: Tensors, state: Tensors, packing: Packing

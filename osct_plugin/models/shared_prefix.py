@@ -84,7 +84,7 @@ class TextPass:
     context: Tensors
     packing: Packing
     state: Tensors | None = None
-    """For a single step, each layer's cache (images, samples, 2 * key heads, steps, head width)."""
+    """For a single step, each layer's keys and values (images, samples, key heads, steps, head width)."""
     position: int = 0
 
     def __call__(
@@ -98,11 +98,10 @@ class TextPass:
             """(1, heads, tokens, width) to (images, samples, heads, length, width)."""
             return self.packing.unpack(packed[0].transpose(0, 1).to(prefix_keys.dtype)).transpose(2, 3)
 
-        own = as_grid(torch.cat([keys, values], dim=1))
-        if self.state is not None:
-            # It grows, since beam search copies all of it at each step, and most texts are short.
-            own = self.state[f"cache{depth}"] = torch.cat([self.state[f"cache{depth}"], own], dim=3)
-        own_keys, own_values = own.chunk(2, dim=2)
+        own_keys, own_values = (
+            self._after_earlier(f"keys{depth}", as_grid(keys)),
+            self._after_earlier(f"values{depth}", as_grid(values)),
+        )
         # Heads that share a key head go on the query axis, as do the samples that share a prefix.
         grouped = (as_grid(queries) * scaling).reshape(images, samples, key_heads, -1, width)
         with torch.autocast(queries.device.type, enabled=False):
@@ -124,6 +123,12 @@ class TextPass:
             )
         by_head = mixed.reshape(images, samples, -1, length, width).transpose(2, 3)
         return self.packing.pack(by_head).unsqueeze(0).to(queries.dtype)
+
+    def _after_earlier(self, name: str, new: Tensor) -> Tensor:
+        """The cache grows, since beam search copies all of it at each step, and most texts are short."""
+        if self.state is not None:
+            new = self.state[name] = torch.cat([self.state[name], new], dim=3) if self.position else new
+        return new
 
     def _distances(self, scores: Tensor) -> Tensor:
         """In tokens, from each key to each query of scores (images, samples, key heads, queries, keys)."""

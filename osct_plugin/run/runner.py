@@ -11,7 +11,7 @@ from osct_plugin.inference.doubt import fit_doubt
 from osct_plugin.inference.export import export
 from osct_plugin.inference.splits import SplitDecoder, footer, validation_figures
 from osct_plugin.inference.tuning import write_start
-from osct_plugin.progress import say, tracked, wrapped
+from osct_plugin.progress import say, wrapped
 from osct_plugin.rewards.spec import parse_reward
 from osct_plugin.run import folder
 from osct_plugin.run.commands import START, checkpoint_of, files_of, texts_file
@@ -43,7 +43,7 @@ class Runner:
                 self._train(stage, data)
         # A test split without references, such as COCO's, gets its texts, but only validation can be scored.
         split = record.plan.split if data.has_references("test") else "valid"
-        for stage in tracked(self._stages, "Test", len(self._stages)):
+        for stage in self._stages:
             if stage.role != "prior":
                 self._test(stage, data, split)
 
