@@ -111,6 +111,8 @@ class Pretrained(Kind):
         rate = float(usual["rate"])
         if role == "warm_start" and not self.earlier:
             rate *= min(max(math.sqrt(usual["updates"] / updates), 1), usual["most_haste"])
+        if role == "rl" and data.photos >= recipe["gentle_rl"]["photos"] and not task.asks_for_rl:
+            rate = float(recipe["gentle_rl"]["rate"])
         seconds = batch_size * self.seconds(role, task)
 
         loss = {} if role == "rl" else {"--criterion": "image_cross_entropy"}

@@ -226,6 +226,16 @@ def test_more_photos_never_get_another_kind_of_model_or_less_training(machine, t
     assert (trained[-1] == 120_000) == bool(machine.gpus)
 
 
+@pytest.mark.parametrize(
+    ("photos", "reward", "rate"), [(100, None, 1e-3), (1000, None, 3e-4), (1000, "match", 1e-3)]
+)
+def test_rl_is_gentler_after_a_long_warm_start_unless_it_has_a_goal_of_its_own(
+    photos, reward, rate, tmp_path
+):
+    task = Task(captions(photos), TWO_CORES, reward=reward)
+    assert Pretrained(str(captioner(tmp_path))).stage("", "rl", task).rate == rate
+
+
 def test_held_out_photos_are_cut_only_when_the_time_is_short(tmp_path):
     few, many = (weighed(tmp_path, photos, Machine(1), held_out=400) for photos in (100, 6000))
     assert few[1].cut_to(few[0].most_photos) == few[1] and many[0].most_photos["test"] < 300

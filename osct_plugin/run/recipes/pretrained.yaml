@@ -11,6 +11,8 @@ prompts:
 # Batches are in photos. Each brings up to five references, or its samples.
 warm_start: {photos: 150, most_epochs: 3, batch_size: 4, rate: 1e-3, updates: 160, most_haste: 2}
 rl: {photos: 200, photos_for_own_goal: 360, most_epochs: 6, batch_size: 4, rate: 1e-3}
+# After a warm start on this many photos, RL has less to teach, and keeps more at this rate.
+gentle_rl: {photos: 640, rate: 3e-4}
 # On a GPU the batch is between these, and as large as leaves an epoch that many batches.
 gpu_batch_size: [8, 32]
 fewest_gpu_batches: 25
