@@ -21,9 +21,10 @@ class CaptionerVision(Extractor):
         refuse(options, "its own regions", "grid", "pooling", "regions")
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         config = captioners.load_config(options.name, commit)
-        hurries = options.precision == "auto" and (
-            self._device.type == "cuda" or config.vision_config.hidden_size >= eight_bits.NARROWEST
-        )
+        if self._device.type == "cuda":
+            hurries = options.precision != "float32"
+        else:
+            hurries = options.precision == "auto" and config.vision_config.hidden_size >= eight_bits.NARROWEST
         dtype = torch.bfloat16 if hurries and has_fast_bfloat16(self._device) else torch.float32
         if options.recorded:
             self.identity = moved(options.recorded, options.name)

@@ -66,11 +66,14 @@ def test_variants_share_the_warm_start_and_get_a_table_of_means_spreads_and_gaps
     assert [*compared.results] == ["xe", *compared.trained, "model"]
     lines = (compared.run / "variants.md").read_text().split("\n\n")[0].splitlines()
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
-    hot = dict(zip(header, rows[-1], strict=True))
+    plain, hot = (dict(zip(header, row, strict=True)) for row in rows[-2:])
     plain_scores, hot_scores = (
         [compared.results[f"{name}-{seed}"]["CIDEr"] for seed in (1, 2)] for name in ("plain", "hot")
     )
-    assert stdev(hot_scores) > 0 and hot["CIDEr"] == f"{mean(hot_scores):.1f} ± {stdev(hot_scores):.1f}"
+    # A variant's seeds may well arrive at the same texts.
+    assert stdev(plain_scores) + stdev(hot_scores) > 0
+    for row, scores in (plain, plain_scores), (hot, hot_scores):
+        assert row["CIDEr"] == f"{mean(scores):.1f} ± {stdev(scores):.1f}"
     gap, low, high = (
         float(word.strip("()")) for word in hot["CIDEr less plain (95%)"].split() if word != "to"
     )
