@@ -39,7 +39,14 @@ class Reward:
 
     padding: ClassVar = ReferenceNgrams.PADDING | {"rows": (0, 0)}
 
-    def __init__(self, settings: RewardSettings, examples: Sequence[Example], vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        settings: RewardSettings,
+        examples: Sequence[Example],
+        vocabulary: Vocabulary,
+        is_exact: bool = True,
+    ) -> None:
+        """Unless it `is_exact`, `match` may read the texts in 8 bits."""
         self.settings, self._examples, self._vocabulary = settings, examples, vocabulary
         self.word_ids = (SegmentedWordIds if vocabulary.subwords else WordIds)(vocabulary, settings.end_token)
         segment = vocabulary.segmenter.words
@@ -48,7 +55,7 @@ class Reward:
             for one in examples
             if one.references
         ]
-        self._captioned, self._match = len(references), MatchReward(examples)
+        self._captioned, self._match = len(references), MatchReward(examples, is_exact)
         self.ngrams = ReferenceNgrams(references, self.word_ids.limit)
         self.on_device = self.word_ids.on_device and all(
             term.name in ("cider", "bleu4") for term in settings.terms

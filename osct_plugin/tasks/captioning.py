@@ -145,10 +145,13 @@ class CaptioningTask(DecodingTask):
             training and self.rl and UNCAPTIONED in self._folder.manifest.counts
         )
         examples = [*examples, *self._uncaptioned(terms)] if share else examples
+        is_exact = self.cfg.eager or self.cfg.precision == "float32"
         if self.run and settings and any(term.name == "match" for term in terms):
             require_photos(examples, "--reward match", "Prepare the DATA folder again, with --images.")
-            shared_match()
-        scorer = Reward(settings, examples, self.vocabulary) if settings and has_references else None
+            shared_match(is_exact)
+        scorer = (
+            Reward(settings, examples, self.vocabulary, is_exact) if settings and has_references else None
+        )
         dataset = CaptionDataset(
             split,
             examples,

@@ -19,7 +19,6 @@ from osct_plugin.files import write_csv
 from osct_plugin.metrics.match import Match
 from osct_plugin.rewards.matching import shared_match
 from osct_plugin.text.vocabulary import PAD
-from tiny_captioners import VISION
 
 RULE = """
 def long(texts, examples):
@@ -126,7 +125,7 @@ def test_what_cannot_use_them_is_refused(mixed, tmp_path):
 def test_match_is_a_hundredth_of_the_metric_and_embeds_nothing_twice(mixed, tiny_match, monkeypatch):
     shared_match.cache_clear()
     run = build(mixed.data, "--criterion", "scst", "--reward", "match")
-    scorer, match, plain = run.task.dataset("train").scorer, shared_match(), Match()
+    scorer, match, plain = run.task.dataset("train").scorer, shared_match(False), Match()
     tokens, references = batch(run, [0, 1, 0])["target"].expand(2, -1, -1), batch(run, [2, 30])["references"]
     texts = [run.task.vocabulary.text(row.tolist()) for row in tokens[0]]
     examples = [
@@ -142,14 +141,18 @@ def test_match_is_a_hundredth_of_the_metric_and_embeds_nothing_twice(mixed, tiny
     assert [tower.call_count for tower in towers] == [2, 2] and pickle.dumps(run.task.dataset("train"))
 
 
-def test_only_the_reward_reads_texts_in_8_bits(tiny_match, monkeypatch):
+def test_the_reward_reads_texts_in_8_bits_unless_a_flag_asks_for_float32(mixed, tiny_match, monkeypatch):
     monkeypatch.setattr(eight_bits, "NARROWEST", 1)
-    axes = [*torch.eye(VISION["hidden_size"])]
-    exact, rounded = (
-        torch.tensor(match(["a red circle"] * len(axes), axes))
-        for match in (Match(), shared_match.__wrapped__())
-    )
-    assert 0 < (rounded - exact).norm() < 0.05 * exact.norm()
+
+    def rewards(*flags):
+        run = build(mixed.data, "--criterion", "scst", "--reward", "match", *flags)
+        sample = batch(run, range(8))
+        return run.task.dataset("train").scorer(sample["target"].expand(8, -1, -1), sample["references"])
+
+    shared_match.cache_clear()
+    exact, eager, rounded = rewards("--precision", "float32"), rewards("--eager"), rewards()
+    shared_match.cache_clear()
+    assert torch.equal(exact, eager) and 0 < (rounded - exact).norm() < 0.05 * exact.norm()
 
 
 def test_osct_train_reads_only_as_many_as_it_will_use(mixed, tmp_path, capsys):
