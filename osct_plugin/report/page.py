@@ -48,7 +48,7 @@ def write_outputs(run: Path, results: Results, seed: int) -> None:
         write_text(markdown, f"{text}\n\nScores are on the {results.split} split. {KEY}\n")
         write_text(figures, json.dumps(comparison.figures, indent=2) + "\n")
         with replacing(plot) as unfinished:
-            unfinished.write_bytes(plots.draw_race(comparison.curves))
+            unfinished.write_bytes(plots.draw_race(comparison.curves, comparison.raced))
     else:
         for name in VARIANT_FILES:
             (run / name).unlink(missing_ok=True)

@@ -94,14 +94,15 @@ def draw(plot: Plot, lines_of: Mapping[str, Sequence[Trained]]) -> bytes | None:
     return encoded.getvalue()
 
 
-def draw_race(curves: Mapping[str, Sequence[Sequence[Line]]]) -> bytes:
-    """The variants' validation CIDEr by the clock, as a PNG file that stands alone."""
+def draw_race(curves: Mapping[str, Sequence[Sequence[Line]]], raced: str) -> bytes:
+    """That figure of the variants' validations by the clock, as a PNG file that stands alone."""
     with matplotlib.rc_context({"text.parse_math": False}):
         figure = Figure((7, 4), layout="constrained")
         axes = figure.subplots()
         rows = {name: [{"valid": curve} for curve in seeds] for name, seeds in curves.items()}
-        lines = _draw_rows(axes, Plot("", "", "valid", "cider", "seconds"), rows)
-        axes.set(xlabel="minutes of updates, any helper's included", ylabel="validation CIDEr")
+        lines = _draw_rows(axes, Plot("", "", "valid", raced, "seconds"), rows)
+        name = "CIDEr" if raced == "cider" else "reward"
+        axes.set(xlabel="minutes of updates, any helper's included", ylabel=f"validation {name}")
         figure.legend(lines.values(), lines, loc="outside lower center", ncols=3, frameon=False)
         encoded = io.BytesIO()
         figure.savefig(encoded, format="png", dpi=110)

@@ -12,8 +12,9 @@ from osct_plugin.metrics import readability, significance
 from osct_plugin.metrics.scores import Scored
 from osct_plugin.metrics.statistics import Statistics
 from osct_plugin.metrics.tables import number, span
+from osct_plugin.rewards.spec import SUM
 from osct_plugin.run.stages import Flags, words_of
-from osct_plugin.run.trained import Trained
+from osct_plugin.run.trained import Trained, common_metric
 
 KEY = (
     "± is the standard deviation over seeds, which share one warm start. An interval is a paired bootstrap "
@@ -33,6 +34,8 @@ class Comparison:
     """Of each variant, those that not all of them have."""
     curves: dict[str, list[list[Line]]]
     """Each variant's validations for each seed. The clock counts its helpers' training."""
+    raced: str
+    """The figure of those validations by which the variants compare."""
 
 
 def compare_variants(
@@ -64,7 +67,8 @@ def compare_variants(
         name: _averaged([scored[stage.name] for stage in seeds], goals) for name, seeds in variants.items()
     }
     compared = significance.compare(averaged, significance.RESAMPLES, seed)
-    to_reach = max(cider for _, cider in mean_curve(curves[first]))
+    raced = SUM if common_metric([seeds[0] for seeds in variants.values()]) == SUM else "cider"
+    to_reach = max(score for _, score in mean_curve(curves[first], raced))
 
     table = []
     for name, seeds in figures.items():
@@ -92,7 +96,7 @@ def compare_variants(
         ):
             values = [one[column] for one in seeds]
             row[column] = "" if None in values else format(mean(values), style)
-        reached = [seconds for seconds, cider in mean_curve(curves.get(name, [])) if cider >= to_reach]
+        reached = [seconds for seconds, score in mean_curve(curves.get(name, []), raced) if score >= to_reach]
         row[f"minutes to {first}'s best"] = (
             f"{reached[0] / 60:.1f}" if reached else "not reached" * (name in curves)
         )
@@ -105,6 +109,7 @@ def compare_variants(
         figures,
         _differing_flags(variants),
         curves,
+        raced,
     )
 
 
@@ -152,11 +157,11 @@ def _curve(stage: Trained, stages: Mapping[str, Trained]) -> list[Line]:
     return [*waiting, *({**line, "seconds": before + line["seconds"]} for line in lines)]
 
 
-def mean_curve(seeds: Sequence[Sequence[Line]]) -> list[tuple[float, float]]:
-    """Seconds and CIDEr, for as many validations after training began as every seed has."""
+def mean_curve(seeds: Sequence[Sequence[Line]], figure: str) -> list[tuple[float, float]]:
+    """Seconds and that figure, for as many validations after training began as every seed has."""
     trained = [[line for line in lines if line["updates"]] for lines in seeds]
     return [
-        (mean(line["seconds"] for line in lines), mean(line["cider"] for line in lines))
+        (mean(line["seconds"] for line in lines), mean(line[figure] for line in lines))
         for lines in zip(*trained, strict=False)
     ]
 

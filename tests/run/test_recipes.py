@@ -230,16 +230,17 @@ def test_fairseq_accepts_every_experiment(profile):
     assert len(EXPERIMENTS) == 10 and (max(lengths) == 20) == (profile == "smoke")
 
 
-def test_a_race_counts_a_helpers_time_and_takes_means_over_seeds(copied, tmp_path):
-    (tmp_path / "r.yaml").write_text("variants: {off: --max-update 2}")
+def test_a_race_is_on_the_reward_counts_a_helpers_time_and_takes_means_over_seeds(copied, tmp_path):
+    (tmp_path / "r.yaml").write_text("variants:\n  off: --max-update 2 --reward cider,bleu4")
     osct_train(copied / "scenes", copied, recipe=tmp_path / "r.yaml", **TINY)
     (results,) = find_results([copied], None, None, [], 1)
     seconds = {stage.name: stage.last("seconds") for stage in results.stages}
     assert results.comparison.curves["off"][0][-1]["seconds"] == seconds["behaviour"] + seconds["off-1"]
+    assert results.comparison.raced == "reward_sum"
 
     def curve(*points):
         return [
             {"updates": step, "seconds": time, "cider": cider} for step, (time, cider) in enumerate(points)
         ]
 
-    assert mean_curve([curve((0, 9), (2, 60), (4, 70)), curve((0, 9), (4, 50))]) == [(3, 55)]
+    assert mean_curve([curve((0, 9), (2, 60), (4, 70)), curve((0, 9), (4, 50))], "cider") == [(3, 55)]
