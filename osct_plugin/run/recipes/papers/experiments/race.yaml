@@ -1,16 +1,15 @@
-# Times offpolicy_scst against scst, on a target with the paper's three decoder layers. It is meant for long texts.
+# Times offpolicy_scst against scst, on a full-size target. It is meant for long texts.
 model: meshed_transformer
 beam: 1
 split: valid
-target: --decoder-layers 3
-# At the one-layer model's rate, three layers do not learn.
-warm_start: --lr 8e-4 --dropout 0
+warm_start: --dropout 0
 behaviour: --dropout 0
-# In short trials, this gave each method the most for its time.
-rl: --samples 32 --extremes 4
+rl: --lr 1e-4
+# Each draws 5 samples or 32, whichever gave it the most in two minutes.
 variants:
   scst: --criterion scst
-  offpolicy: --criterion offpolicy_scst
+  gru: --criterion offpolicy_scst --samples 32 --extremes 4
+  reuse: --criterion offpolicy_scst --reuse 2
 profiles:
   smoke:
     size: tiny
@@ -18,9 +17,11 @@ profiles:
     behaviour: --max-update 20
     rl: --max-update 10
   small:
-    size: small
-    warm_start: --max-update 1500
-    behaviour: --max-update 900
+    size: full
+    warm_start: --max-update 1500 --validations 2
+    behaviour: --max-update 900 --validations 1 --lr 2e-3
+    # On a CPU core, the other two take two thirds of scst's time.
     variants:
-      scst: --max-update 200 --validations 4
-      offpolicy: --max-update 250 --validations 3
+      scst: --max-update 201 --validations 3
+      gru: --max-update 153 --validations 3
+      reuse: --max-update 96 --validations 3
