@@ -189,10 +189,11 @@ def test_a_variant_gets_the_behaviour_policy_if_it_needs_one(tmp_path, data):
 def test_the_papers_experiments_have_the_papers_settings_and_share_their_stages():
     stages = {}
     for path in EXPERIMENTS:
-        recipe = recipe_of(path, profile="small" if path.stem == "race" else "paper")
-        for name, args in parsed(recipe).items():
-            assert stages.setdefault((recipe.model, recipe.size, name), args) == args
-    stages = {name if size == "full" else f"race {name}": args for (_, size, name), args in stages.items()}
+        if path.stem != "race":
+            recipe = recipe_of(path, profile="paper")
+            for name, args in parsed(recipe).items():
+                assert stages.setdefault((recipe.model, name), args) == args
+    stages = {name: args for (_, name), args in stages.items()}
     ablation, plain, lstm = stages["ris_alpha0.8_beta0.05-1"], stages["sc-1"], stages["lstm-1"]
     wanted = {
         "ratio": "ris",
@@ -218,8 +219,10 @@ def test_the_papers_experiments_have_the_papers_settings_and_share_their_stages(
     )
     assert (lstm.prior, lstm.batch_size, lstm.prior_path) == ("neural", 20, "run/lm/checkpoint_best.pt")
     assert (stages["autoencoder"].arch, stages["autoencoder"].max_update) == ("gru_autoencoder", 40 * 1500)
-    for name in "decoder_layers", "samples", "extremes", "lr", "finetune_from_model":
-        assert getattr(stages["race scst-1"], name) == getattr(stages["race offpolicy-1"], name)
+    race = parsed(recipe_of(ROOT / "configs/experiments/race.yaml", profile="small"))
+    for name in "arch", "batch_size", "lr", "finetune_from_model":
+        assert getattr(race["scst-1"], name) == getattr(race["gru-1"], name)
+    assert race["scst-1"].arch == "meshed_transformer"
 
 
 @pytest.mark.parametrize("profile", ["smoke", "small"])
