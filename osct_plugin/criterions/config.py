@@ -43,9 +43,6 @@ class SelfCriticalConfig(FairseqDataclass):
 @dataclass
 class OffPolicyConfig(SelfCriticalConfig):
     behaviour_path: Optional[str] = option(None, "checkpoint of b, the policy that draws the samples")
-    reuse: int = option(
-        1, "steps on each batch's samples; without --behaviour-path, b is the target that drew them"
-    )
     behaviour_mode: BEHAVIOUR_MODES = option("tracking", "distil b from the target at every update, or not")
     tracking_lr_scale: float = option(10.0, "b's learning rate, as a multiple of the target's")
     tracked_samples: int = option(1, "how many of an image's rescored texts b is distilled on")
@@ -77,11 +74,10 @@ def _check_options(cfg: SelfCriticalConfig) -> None:
 
 
 def check_off_policy_options(cfg: OffPolicyConfig) -> None:
-    require(cfg.reuse >= 1, "--reuse must be at least 1.")
     require(
-        bool(cfg.behaviour_path) or cfg.reuse > 1,
+        bool(cfg.behaviour_path),
         "offpolicy_scst needs --behaviour-path, the checkpoint of the model that draws the samples. "
-        "Train one with --arch gru_sampler or gru_captioner, or use --reuse 2 or --criterion scst.",
+        "Train one with --arch gru_sampler or gru_captioner, or use --criterion scst.",
     )
     require(cfg.tracking_lr_scale > 0, "--tracking-lr-scale must be above 0. Or use --behaviour-mode frozen.")
     require(cfg.tracked_samples >= 1, "--tracked-samples must be at least 1. Or use --behaviour-mode frozen.")

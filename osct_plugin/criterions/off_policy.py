@@ -1,4 +1,4 @@
-"""`offpolicy_scst`: the self-critical update on samples from another model, or from an earlier target."""
+"""`offpolicy_scst`: the self-critical update on samples from a behaviour policy."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,11 +16,11 @@ class OffPolicySelfCritical(SelfCritical):
     def __init__(self, cfg: OffPolicyConfig, task: CaptioningTask) -> None:
         super().__init__(cfg, task)
         self.weighting, self.kl_weight = weighting_of(cfg), cfg.kl_weight
-        self.tracked_samples, self.is_off_policy = cfg.tracked_samples, True
+        self.tracked_samples = cfg.tracked_samples
 
     @classmethod
     def needs(cls, cfg: Any, max_length: int) -> RlNeeds:
         check_off_policy_options(cfg)
         tracking_rate = cfg.tracking_lr_scale if cfg.behaviour_mode == "tracking" else None
         needs = rl_needs(cfg, max_length, cls.default_prior)
-        return replace(needs, behaviour_path=cfg.behaviour_path, tracking_rate=tracking_rate, uses=cfg.reuse)
+        return replace(needs, behaviour_path=cfg.behaviour_path, tracking_rate=tracking_rate)

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 from fairseq import metrics
@@ -37,7 +36,6 @@ class SelfCritical(FairseqCriterion):
         require(isinstance(task, CaptioningTask), "Self-critical training needs --task captioning.")
         self.cfg, self.behaviour, self.constraints = cfg, task.behaviour, task.constraints
         self.weighting, self.kl_weight, self.tracked_samples = Weighting(), 0.0, 0
-        self.is_off_policy = False
         self._shares_updates = adapter.passes_in_an_update(task.cfg) > 1
         self.sample_target, self.sample_behaviour = Sampler(), Sampler()
         samples_under_prior = self.constraints.sampling and self.constraints.sampling.prior
@@ -65,15 +63,9 @@ class SelfCritical(FairseqCriterion):
         if not model.training:
             return self.learn(model, policies, None, sample)
         with model.without_dropout():
-            collected, term_sums = self.collect_once(partial(self.draw, *policies), sample)
+            collected, term_sums = self.collect(self.draw(*policies), sample)
         loss, size, log = self.learn(model, policies, collected, sample)
         return loss, size, log | term_sums
-
-    def collect_once(self, draw: Callable[[], Drawn], sample: dict[str, Any]) -> tuple[Collected, Log]:
-        """A batch that is learned from again has a place, "kept", for what its first step collects."""
-        kept = sample.get("kept") or SimpleNamespace(samples=None)
-        kept.samples = kept.samples or self.collect(draw(), sample)
-        return kept.samples
 
     def collect(self, drawn: Drawn, sample: dict[str, Any]) -> tuple[Collected, Log]:
         """The first step, which has no gradient: texts with their rewards, and the sums of its terms."""
@@ -135,7 +127,7 @@ class SelfCritical(FairseqCriterion):
 
         # Importance weights, and the target's loss. `log_trained` is log π with its gradient.
         not_padding = tokens != PAD
-        log_behaviour = samples.log_probs_of(tokens) if self.is_off_policy else rescored.log_target
+        log_behaviour = samples.log_probs_of(tokens) if behaviour else rescored.log_target
         log_ratio = rescored.log_target - log_behaviour
         weight = self.weighting(log_ratio, not_padding)
         loss = policy_gradient_loss(rescored.log_trained, log_ratio, advantage, weight, self.kl_weight)

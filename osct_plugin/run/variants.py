@@ -86,7 +86,7 @@ def _sized_like(arch: str, stage: Stage) -> str:
 def _with_needs(stage: Stage, helpers: dict[str, Stage], earlier: dict[str, Stage]) -> Stage:
     """Where a flag names another stage, the runner fills in that stage's checkpoint or time."""
     flags, needs = dict(stage.flags), {PARENT: stage.needs[PARENT]}
-    if flags["--criterion"] == "offpolicy_scst" and flags.get("--reuse", "1") == "1":
+    if flags["--criterion"] == "offpolicy_scst":
         flags.setdefault("--behaviour-path", "behaviour")
     for flag in _NAMING_A_HELPER:
         if flags.get(flag) in helpers:

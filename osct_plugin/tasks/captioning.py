@@ -36,7 +36,6 @@ from osct_plugin.tasks.flags import check_command, check_prefixes
 from osct_plugin.tasks.generation import DecodingTask
 from osct_plugin.tasks.pacing import PacingConfig
 from osct_plugin.tasks.prior_options import Constraints, PriorConfig
-from osct_plugin.tasks.reuse import Reuse
 from osct_plugin.tasks.training_run import RlNeeds, TrainingRun
 from osct_plugin.tasks.updates import Updater, frozen_dtype
 from osct_plugin.tasks.validation import Validator
@@ -99,7 +98,6 @@ class CaptioningTask(DecodingTask):
         self.rl: RlNeeds | None = None
         self.behaviour: BehaviourPolicy | None = None
         self.updater: Updater | None = None
-        self.reuse: Reuse | None = None
         self._model: Any = None
         self._references_an_image = 0
 
@@ -212,7 +210,6 @@ class CaptioningTask(DecodingTask):
                 "Give its checkpoint to --behaviour-path, and train another --arch.",
             )
             self.behaviour = self.run.begin_rl(self.rl, self.restore_model)
-            self.reuse = Reuse(self.rl.uses) if self.rl.uses > 1 else None
             logger.info(f"reward: {self.rl.reward(self.run.terms).signature(self.vocabulary.segmenter)}")
         if self.run:
             self.run.settle(self.constraints, self.decoding)
@@ -295,9 +292,7 @@ class CaptioningTask(DecodingTask):
         if any("decoded" in log for log in logging_outputs):
             self.validator.log(logging_outputs)
         elif self.run and any("reward" in log for log in logging_outputs):
-            self.run.note_rl_update(
-                diagnostics.summed(logging_outputs), bool(self.reuse and self.reuse.steps_left > 1)
-            )
+            self.run.note_rl_update(diagnostics.summed(logging_outputs))
 
     def post_validate(self, model: Captioner, stats: dict[str, Any], meters: Any) -> None:
         self.validation_cider = stats.get("cider")

@@ -44,8 +44,6 @@ class RlNeeds:
     default_prior: str
     behaviour_path: str | None = None
     tracking_rate: float | None = None
-    uses: int = 1
-    """Of each batch's samples."""
 
     def reward(self, terms: tuple[Term, ...]) -> RewardSettings:
         return RewardSettings(terms, self.sigma, self.end_token)
@@ -213,11 +211,11 @@ class TrainingRun:
                 ) from error
         return behaviour
 
-    def note_rl_update(self, sums: dict[str, float], has_more_steps: bool) -> None:
+    def note_rl_update(self, sums: dict[str, float]) -> None:
         for problem in self._monitor.observe(sums):
             self._record("warning", {"message": problem})
         self._window_sums.update(sums)
-        if not has_more_steps and metrics.get_meter("default", "num_updates").val % history.WINDOW == 0:
+        if metrics.get_meter("default", "num_updates").val % history.WINDOW == 0:
             figures = diagnostics.figures(self._window_sums)
             self._record("train", {name: value for name, (value, _) in figures.items()})
             self._window_sums.clear()

@@ -67,10 +67,10 @@ class Updater:
         if scorer and can_capture(self._device) and not (cfg.eager or scales_loss or waits):
             constraints = criterion.constraints.sampling, criterion.constraints.baseline
             is_capturable = all(constraint.capturable for constraint in constraints if constraint)
-            if is_capturable and scorer.on_device and not criterion.task.reuse:
+            if is_capturable and scorer.on_device:
                 self._replayed = ReplayedPass(self._draw_and_learn, _PADDING | scorer.padding)
             elif is_capturable:
-                # Between a graph that draws and one that learns, the host scores the texts or keeps them.
+                # A reward that makes texts runs on the host, between a graph that draws and one that learns.
                 self._replayed_draw = ReplayedPass(self._draw, _PADDING)
                 self._replayed = ReplayedPass(self._learn, _PADDING | _COLLECTED_PADDING)
         logger.info(f"updates run in {self.description}")
@@ -121,11 +121,9 @@ class Updater:
         room = self._model.decoder.max_length - sample["target"].size(1)
         target = functional.pad(sample["target"], (0, room), value=PAD)
         batch, term_sums = {**regions, "target": target}, {}
-        if draw := self._replayed_draw:
-            # The graph's next replay overwrites its outputs.
-            collected, term_sums = self._criterion.collect_once(
-                lambda: Drawn(*map(torch.clone, draw(batch)[0])), sample
-            )
+        if self._replayed_draw:
+            drawn, _ = self._replayed_draw(batch)
+            collected, term_sums = self._criterion.collect(Drawn(*drawn), sample)
             gradients, log = replayed(batch | collected._asdict())
         else:
             gradients, log = replayed(batch | sample["references"])

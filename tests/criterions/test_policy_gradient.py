@@ -1,15 +1,12 @@
 """The criterions' expected gradient, summed over every text of a three-token vocabulary, is the exact one."""
 
-from copy import deepcopy
 from itertools import product
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from fairseq.data import Dictionary
 from pycocoevalcap.cider.cider import Cider
-from torch.nn.utils.rnn import pad_sequence
 
 from helpers import always_draw, batch, build, policy_gradient, save_checkpoint, write_data
 from osct_plugin.priors.constraint import Constraint
@@ -97,31 +94,6 @@ def test_off_policy_with_plain_importance_sampling(data, tmp_path, scope, unbias
     )
     expected, exact = expected_and_exact(run, run.criterion.behaviour.model, 1, [(CAT, END)])
     assert torch.allclose(expected, exact, atol=2e-5, rtol=1e-4) == unbiased
-
-
-@pytest.mark.parametrize(
-    ("flags", "unbiased"), [("--truncation none --weight-scope sequence", True), ("", False)]
-)
-def test_samples_that_are_reused_after_the_target_has_moved(data, flags, unbiased):
-    flags = ["--criterion", "offpolicy_scst", "--reuse", 2, "--samples", 1, "--rl-weight", 1, *flags.split()]
-    run = build(data, *flags, "--dropout", 0, "--baseline", "target_greedy")
-    earlier, sample = deepcopy(run.model), batch(run, [0])
-    moved = {name: part + 0.05 * torch.randn_like(part) for name, part in earlier.state_dict().items()}
-    run.model.load_state_dict(moved)
-    expected = 0
-    for text in TEXTS:
-        drawn = text, (CAT, END)
-        chances = [token_probabilities(earlier.eval(), sample, one, 0.5).detach() for one in drawn]
-        tokens = pad_sequence([*map(torch.tensor, drawn)], True, PAD)[None]
-        always_draw(run, tokens, pad_sequence([one.log() for one in chances], True)[None])
-        reused = sample | {"kept": SimpleNamespace(samples=None)}
-        run.criterion(earlier.train(), reused)
-        run.criterion.draw = lambda *_: pytest.fail("It drew again.")
-        loss, size, log = run.criterion(run.model.train(), reused)
-        expected += chances[0].prod() * gradient(loss / size * log["tokens"], run.model)
-    mean_reward = sum(probability(run.model.eval(), sample, text, 0.5) * reward(text) for text in TEXTS)
-    exact = gradient(-mean_reward, run.model)
-    assert exact.norm() > 0.1 and torch.allclose(expected, exact, atol=5e-5, rtol=1e-3) == unbiased
 
 
 UNSEEN = {(END, END), (CAT, END), (DOG, CAT)}

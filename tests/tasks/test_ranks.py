@@ -28,7 +28,6 @@ TWO_RANKS = [
         ("scst", "--fp16 --fp16-init-scale 4", "fork"),
         ("offpolicy_scst", "--update-freq 2", "spawn"),
         ("ngram_scst", "--precision bfloat16", "fork"),
-        ("offpolicy_scst", "--reuse 2 --samples 4", "fork"),
     ],
 )
 def test_ranks_draw_apart_and_end_alike(animals, warm_start, gru, tmp_path, criterion, more, started):
@@ -41,11 +40,7 @@ def test_ranks_draw_apart_and_end_alike(animals, warm_start, gru, tmp_path, crit
         "--lr",
         "1e-3",
     ]
-    flags += (
-        ["--behaviour-path", gru.checkpoint]
-        if criterion == "offpolicy_scst" and "--reuse" not in more
-        else []
-    )
+    flags += ["--behaviour-path", gru.checkpoint] if criterion == "offpolicy_scst" else []
     # 200 images in batches of 30 leave one rank a dummy batch at the end of the epoch.
     flags += ["--batch-size", 30, "--max-epoch", 2, "--save-dir", tmp_path]
     flags += ["--distributed-init-method", f"file://{tmp_path}/meeting"]

@@ -126,36 +126,6 @@ def test_one_graph_serves_changing_shapes_with_the_eager_gradients(animals, flag
     assert 2 <= len(captures) <= 3
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_reused_samples_outlast_the_graph_that_drew_them(animals, captures, device):
-    found = []
-    for mode in ["--eager"], []:
-        run = build(
-            animals,
-            "--criterion",
-            "offpolicy_scst",
-            "--reuse",
-            2,
-            "--dropout",
-            0,
-            "--precision",
-            "float32",
-            *mode,
-        )
-        optimiser = adam(run.model.to(device))
-        samples = [
-            tree_map_only(torch.Tensor, lambda part: part.to(device), batch(run, rows))
-            for rows in ([0, 3], [3, 0])
-        ]
-        samples = [sample | {"kept": SimpleNamespace(samples=None)} for sample in samples]
-        for seed, sample in enumerate(samples * 2):
-            torch.manual_seed(seed)
-            run.task.train_step(sample, run.model, run.criterion, optimiser, 0)
-        found.append([weights.grad for weights in run.model.parameters()])
-    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
-    assert captures
-
-
 def test_a_failed_capture_leaves_the_eager_update(animals, flags, monkeypatch, caplog):
     def refuse(run):
         raise RuntimeError("operation not permitted when stream is capturing")

@@ -9,7 +9,6 @@ rl: --lr 1e-4
 variants:
   scst: --criterion scst
   gru: --criterion offpolicy_scst --samples 32 --extremes 4
-  reuse: --criterion offpolicy_scst --reuse 2
 profiles:
   smoke:
     size: tiny
@@ -20,8 +19,7 @@ profiles:
     size: full
     warm_start: --max-update 1500 --validations 2
     behaviour: --max-update 900 --validations 1 --lr 2e-3
-    # On a CPU core, the other two take two thirds of scst's time.
+    # On a CPU core, the GRU, with its own training, takes under two thirds of scst's time.
     variants:
       scst: --max-update 201 --validations 3
       gru: --max-update 153 --validations 3
-      reuse: --max-update 96 --validations 3
