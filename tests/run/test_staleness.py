@@ -124,7 +124,11 @@ def test_a_mended_reward_is_never_compared_with_its_earlier_self(finished, tmp_p
     best = [
         torch.load(tmp_path / "run" / name / "checkpoint_best.pt")["extra_state"]["best"] for name in trained
     ]
-    assert max(best) < 10 and results["model"] == results[trained[best.index(max(best))]]
+    # Checkpoints compare by their greedy texts, and stages by their beam's: each under the mended reward.
+    xe, rl = (read_record(tmp_path / "run").entries[name].validation for name in trained)
+    assert all(1 <= figure < 10 for figure in (*best, xe["reward_sum"], rl["reward_sum"]))
+    is_rl_kept = rl["reward_sum"] > xe["reward_sum"] - rl["reward_sum_error"]
+    assert results["model"] == results["scst" if is_rl_kept else "xe"]
 
 
 @pytest.fixture
