@@ -80,8 +80,8 @@ class Scratch(Kind):
     def why_on_policy(self, task: Task) -> str | None:
         if self.earlier:
             return "a new GRU would lag a model that is trained already"
-        if task.data.texts == "paragraphs":
-            return "on long texts a behaviour policy has not repaid its training"
+        if task.data.texts == "paragraphs" and self._size(task)[0] != "full":
+            return "on long texts a behaviour policy has repaid its training only at full size"
         return None
 
     def stage(self, name: str, role: str, task: Task) -> Stage:

@@ -118,6 +118,15 @@ def test_captions_get_a_behaviour_policy_if_there_is_time_for_it(minutes, rl):
     assert plan.stages[-1].name == rl and hasattr(parsed, "behaviour_path") == (rl == "offpolicy")
 
 
+@pytest.mark.parametrize(
+    ("size", "minutes", "rl"), [("small", None, "scst"), ("full", None, "offpolicy"), ("full", 3, "scst")]
+)
+def test_long_texts_get_a_behaviour_policy_only_at_full_size(size, minutes, rl):
+    plan = make_plan(DataSize(6000, 6000, 60, 90), TWO_CORES, f"meshed_transformer_{size}", minutes)
+    parsed = options.parse_args_and_arch(options.get_training_parser(), commands(plan)[-1][1:])
+    assert plan.stages[-1].name == rl and hasattr(parsed, "behaviour_path") == (rl == "offpolicy")
+
+
 @pytest.mark.parametrize(("machine", "arch"), [(TWO_CORES, "gru_sampler"), (EIGHT_GPUS, "gru_captioner")])
 def test_only_a_cpu_gets_the_behaviour_policy_with_clusters(machine, arch):
     assert make_plan(captions(6000), machine).stages[1].arch == f"{arch}_small"

@@ -4,8 +4,8 @@ beam: 1
 split: valid
 warm_start: --dropout 0
 behaviour: --dropout 0
-rl: --lr 1e-4
-# Each draws 5 samples or 32, whichever gave it the most in two minutes.
+rl: --lr 5e-5
+# Each draws 16 samples or 32, whichever gave it the most in two minutes.
 variants:
   scst: --criterion scst
   gru: --criterion offpolicy_scst --samples 32 --extremes 4
@@ -21,5 +21,5 @@ profiles:
     behaviour: --max-update 900 --validations 1 --lr 2e-3
     # On a CPU core, the GRU, with its own training, takes under two thirds of scst's time.
     variants:
-      scst: --max-update 201 --validations 3
-      gru: --max-update 153 --validations 3
+      scst: --max-update 600 --validations 5
+      gru: --max-update 600 --validations 5
