@@ -111,18 +111,19 @@ def test_fairseq_accepts_the_commands(wishes):
         )
 
 
-@pytest.mark.parametrize(("minutes", "rl"), [(None, "offpolicy"), (20, "offpolicy"), (3, "scst")])
-def test_captions_get_a_behaviour_policy_if_there_is_time_for_it(minutes, rl):
-    plan = make_plan(captions(6000), TWO_CORES, minutes=minutes)
-    parsed = options.parse_args_and_arch(options.get_training_parser(), commands(plan)[-1][1:])
-    assert plan.stages[-1].name == rl and hasattr(parsed, "behaviour_path") == (rl == "offpolicy")
-
-
 @pytest.mark.parametrize(
-    ("size", "minutes", "rl"), [("small", None, "scst"), ("full", None, "offpolicy"), ("full", 3, "scst")]
+    ("data", "model", "minutes", "rl"),
+    [
+        (captions(6000), "meshed_transformer", None, "offpolicy"),
+        (captions(6000), "meshed_transformer", 20, "offpolicy"),
+        (captions(6000), "meshed_transformer", 3, "scst"),
+        (DataSize(6000, 6000, 60, 90), "meshed_transformer_small", None, "scst"),
+        (DataSize(6000, 6000, 60, 90), "meshed_transformer_full", None, "offpolicy"),
+        (DataSize(6000, 6000, 60, 90), "meshed_transformer_full", 3, "scst"),
+    ],
 )
-def test_long_texts_get_a_behaviour_policy_only_at_full_size(size, minutes, rl):
-    plan = make_plan(DataSize(6000, 6000, 60, 90), TWO_CORES, f"meshed_transformer_{size}", minutes)
+def test_a_behaviour_policy_needs_time_and_on_long_texts_the_full_size(data, model, minutes, rl):
+    plan = make_plan(data, TWO_CORES, model, minutes)
     parsed = options.parse_args_and_arch(options.get_training_parser(), commands(plan)[-1][1:])
     assert plan.stages[-1].name == rl and hasattr(parsed, "behaviour_path") == (rl == "offpolicy")
 

@@ -20,6 +20,4 @@ profiles:
     warm_start: --max-update 1500 --validations 2
     behaviour: --max-update 900 --validations 1 --lr 2e-3
     # On a CPU core, the GRU, with its own training, takes under two thirds of scst's time.
-    variants:
-      scst: --max-update 600 --validations 5
-      gru: --max-update 600 --validations 5
+    rl: --max-update 600 --validations 5
