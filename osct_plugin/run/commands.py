@@ -167,8 +167,8 @@ def run_stage(stage: Stage, command: Sequence[str], folder: Path) -> float:
 def _progress(stage: Stage, folder: Path, seconds: float) -> tuple[float, str]:
     """Read from the stage's history the share of it that is done, and a note of its best score."""
     past = history.read_history(folder / history.FILE)
-    if stage.most_updates or "--minutes" in stage.needs:
-        share = seconds / (60 * stage.minutes)
+    if stage.most_updates or "--minutes" in stage.needs | stage.flags:
+        share = seconds / (60 * float(stage.flags.get("--minutes") or stage.minutes))
     else:
         share = past.last("updates") / stage.updates if stage.updates else 0
     best = past.best(metric_of(stage)).get(metric_of(stage))

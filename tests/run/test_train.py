@@ -167,6 +167,7 @@ def test_progress_comes_from_the_history(finished):
     halfway = replace(stage, updates=2 * stage.updates)
     assert _progress(halfway, finished / "xe", 0) == (0.5, f"best score {best:.4g}")
     assert _progress(stage, finished / "not begun", 0) == (0, "")
+    assert _progress(stage.with_flags({"--minutes": "2"}), finished / "xe", 30)[0] == 0.25
 
 
 def test_a_type_checker_and_help_see_each_option_of_the_functions():
