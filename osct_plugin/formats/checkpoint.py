@@ -59,9 +59,10 @@ class TaskState:
         )
         require(stored["osct_format"] <= FORMAT, f"{name} was written by a newer osct. Upgrade osct.")
         state = cls(**{key: value for key, value in stored.items() if key in cls.__dataclass_fields__})
-        if state.decoding_settings.get("repetition", "none") != "none":
+        if (rule := state.decoding_settings.get("repetition", "none")) != "none":
             # Before format 4, the rule was on trigrams of tokens.
-            state.decoding_settings.setdefault("repetition_size", state.default_repetition_size)
+            size = state.default_repetition_size if rule == "ban" else 3
+            state.decoding_settings.setdefault("repetition_size", size)
         return state
 
     def as_dict(self) -> dict[str, Any]:

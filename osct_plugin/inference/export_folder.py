@@ -67,8 +67,9 @@ The code below is greedy, unless `generate` is given `num_beams={{ test.beam }}`
 
 {% endif %}
 {% if "repetition" in state.decoding_settings %}
-In osct it may not repeat {{ state.decoding_settings.repetition_size }} words in a row. transformers has \
-no such rule, so a caption that would is different here. Do not set `no_repeat_ngram_size`: it counts \
+In osct it has a {{ state.decoding_settings.repetition }} on repeating \
+{{ state.decoding_settings.repetition_size }} words in a row. transformers has \
+no such rule, so some captions are different here. Do not set `no_repeat_ngram_size`: it counts \
 tokens, and those of the prompt too, and so misspells names and numbers.
 
 {% endif %}

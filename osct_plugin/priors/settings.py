@@ -8,7 +8,7 @@ from osct_plugin.util.options import option
 RULE_DEFAULTS: dict[str, dict[str, Any]] = {
     "none": {},
     "ban": {"repetition_size": None},
-    "penalty": {"repetition_size": None, "repetition_penalty": 2.0},
+    "penalty": {"repetition_size": 3, "repetition_penalty": 2.0},
 }
 """For each choice of --repetition, the settings that it reads and their defaults."""
 
@@ -37,7 +37,7 @@ class PriorSettings:
     repetition: Optional[str] = option(None, "none, ban or penalty, for a word that would repeat an n-gram")
     repetition_size: Optional[int] = option(
         None,
-        "that n, in words (default: the shortest that 99 in 100 references obey; 3 for a word vocabulary)",
+        "that n, in words (default: 3, or for a ban on subwords the least that 99 in 100 references obey)",
     )
     repetition_penalty: Optional[float] = option(
         None, "taken from the word's logit for each earlier occurrence (default: 2)"

@@ -112,21 +112,6 @@ class Task:
             return DEFAULTS["seconds_to_match_samples"] / self.machine.speed
         return 0.0
 
-    @property
-    def repetition_rule(self) -> str:
-        """RL teaches a model to repeat itself, so a ban is the default. The paper's is for paragraphs."""
-        return self.repetition or ("none" if self.follows_paper and self.data.style == "captions" else "ban")
-
-    def repetition_flags(self, role: Role) -> Flags:
-        """RL inherits the warm start's rule, and samples under it only for paragraphs."""
-        rule = self.repetition_rule
-        if role == Role.RL:
-            samples_freely = rule != "none" and self.data.style == "captions"
-            return {"--repetition-in": "evaluation"} if samples_freely else {}
-        if rule == "none" or self.follows_paper:
-            return {"--repetition": rule}
-        return {"--repetition": rule, "--repetition-size": str(self.data.repetition_size)}
-
 
 @dataclass(frozen=True)
 class ModelFamily(ABC):
@@ -134,6 +119,7 @@ class ModelFamily(ABC):
     earlier: EarlierModel | None = None
     """The model of --from."""
     precision: ClassVar[str] = "float32"
+    repetition_for_paragraphs: ClassVar[str] = "ban"
 
     def extractor(self, options: DataOptions, images: int, machine: Machine) -> ExtractorOptions:
         """The user's extractor options, on top of an earlier model's or else the default."""
@@ -147,6 +133,22 @@ class ModelFamily(ABC):
     def estimate(self, nominal_minutes: float, machine: Machine) -> float:
         """Scale a nominal time to this machine. The result is only printed, and decides nothing."""
         return nominal_minutes if machine.gpus else nominal_minutes / measure_speedup(self.precision)
+
+    def repetition_rule(self, task: Task) -> str:
+        """RL teaches a model to repeat itself, so there is a rule. The paper has one only for paragraphs."""
+        if task.data.style == "captions":
+            return task.repetition or ("none" if task.follows_paper else "ban")
+        return task.repetition or ("ban" if task.follows_paper else self.repetition_for_paragraphs)
+
+    def repetition_flags(self, role: Role, task: Task) -> Flags:
+        """RL inherits the warm start's rule, and samples under it only for paragraphs."""
+        rule = self.repetition_rule(task)
+        if role == Role.RL:
+            samples_freely = rule != "none" and task.data.style == "captions"
+            return {"--repetition-in": "evaluation"} if samples_freely else {}
+        if rule != "ban" or task.follows_paper:
+            return {"--repetition": rule}
+        return {"--repetition": rule, "--repetition-size": str(task.data.repetition_size)}
 
     def with_prefix_tokens(self, task: Task, examples: Sequence[Example]) -> Task:
         """Add the sizes that depend on the model."""

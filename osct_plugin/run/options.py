@@ -47,7 +47,7 @@ class TrainOptions(DataOptions):
     )
     prompt: str | None = flag("what a VLM is asked; {column} is the example's field", "TEXT")
     repetition: str | None = flag(
-        "the rule against repeating a run of words that the references seldom repeat (default: ban)",
+        "the rule against repeating a run of words (default: ban, or penalty for paragraphs from scratch)",
         choices=list(RULE_DEFAULTS),
     )
     lr: float | None = flag("every stage's learning rate (default: each has its own)", "X", above_zero)

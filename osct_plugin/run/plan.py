@@ -157,7 +157,7 @@ def make_plan(
 ) -> Plan:
     data = task.data
     reasons = [f"Model: {family.describe(task)}."]
-    if task.repetition_rule == "ban" and not task.follows_paper:
+    if family.repetition_rule(task) == "ban" and not task.follows_paper:
         reasons.append(
             f"The references seldom repeat {data.repetition_size} words in a row, so the model may not."
         )

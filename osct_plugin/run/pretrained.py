@@ -117,7 +117,7 @@ class Pretrained(ModelFamily):
             # With this flag, each epoch has other batches.
             flags={"--update-ordered-indices-seed": None},
             mebibytes=self._mebibytes(task),
-        ).with_flags(OPTIMISER | task.repetition_flags(role))
+        ).with_flags(OPTIMISER | self.repetition_flags(role, task))
 
     def final_flags(self, stage: Stage, task: Task) -> Flags:
         """Validate seldom, since the best of many scores on a small split would only be the luckiest."""

@@ -52,6 +52,8 @@ def _extractor_key(images: int, machine: Machine) -> str:
 @dataclass(frozen=True)
 class Scratch(ModelFamily):
     model: str = ARCHITECTURES[0]
+    # A ban long enough for paragraphs to obey lets such a model write one sentence five times, nearly alike.
+    repetition_for_paragraphs = "penalty"
 
     def __post_init__(self) -> None:
         require(
@@ -130,7 +132,7 @@ class Scratch(ModelFamily):
             minutes=updates * seconds_per_update / 60,
             criterion="cross_entropy",
             mebibytes=[DEFAULTS["min_mebibytes"], mebibytes_per_token * data.max_length],
-        ).with_flags(default.get("flags", {}) | task.repetition_flags(role) | OPTIMISER)
+        ).with_flags(default.get("flags", {}) | self.repetition_flags(role, task) | OPTIMISER)
 
     def final_flags(self, stage: Stage, task: Task) -> Flags:
         """Regularise a long stage, which would overfit. Dropout and noise only slow a short one."""

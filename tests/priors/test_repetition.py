@@ -91,10 +91,12 @@ def test_the_size_is_the_shortest_that_99_percent_of_references_obey(vocabulary,
     assert size_from_references(references, vocabulary) == size
 
 
-@pytest.mark.parametrize(("max_length", "size"), [(30, 3), (200, 8)])
-def test_an_older_checkpoints_ban_counts_words_too(tmp_path, max_length, size):
+@pytest.mark.parametrize(
+    ("rule", "max_length", "size"), [("ban", 30, 3), ("ban", 200, 8), ("penalty", 200, 3)]
+)
+def test_an_older_checkpoints_rule_counts_words_too(tmp_path, rule, max_length, size):
     checkpoint = torch.load(ROOT / "tests/fixtures/format2/model.pt")
-    prior = {"settings": {"repetition": "ban"}, "content": None}
+    prior = {"settings": {"repetition": rule}, "content": None}
     checkpoint["task_state"] |= {"prior": prior, "max_length": max_length}
     torch.save(checkpoint, tmp_path / "model.pt")
     assert load_checkpoint(tmp_path / "model.pt").state.prior["settings"]["repetition_size"] == size

@@ -113,7 +113,8 @@ def test_fairseq_accepts_the_commands(wishes):
         options.parse_args_and_arch(options.get_training_parser(), command[1:])
         for command in commands(make_plan(DataSize(6000, 6000, 60, 90), TWO_CORES, **wishes))
     ]
-    assert parsed[0].repetition == "ban" and parsed[-1].finetune_from_model == "my run/xe/checkpoint_best.pt"
+    assert parsed[0].repetition == ("ban" if "recipe" in wishes else "penalty")
+    assert parsed[-1].finetune_from_model == "my run/xe/checkpoint_best.pt"
     assert (parsed[-1].criterion == "scst") == ("recipe" not in wishes)
     if "recipe" in wishes:
         assert (parsed[1].arch, parsed[2].truncate_at, parsed[2].lr) == (
@@ -177,6 +178,13 @@ def test_the_ban_has_the_size_that_the_references_obey(tmp_path):
         warm_start, *_, rl = commands(make_plan(DataSize(6000, 30_000, 12, 27, 7), TWO_CORES, model))
         assert {"--repetition": "ban", "--repetition-size": "7"}.items() <= dict(pairwise(warm_start)).items()
         assert dict(pairwise(rl))["--repetition-in"] == "evaluation"
+
+
+def test_paragraphs_get_the_penalty_from_scratch_and_the_ban_from_a_vlm(tmp_path):
+    paragraphs = DataSize(6000, 6000, 60, 100, 11)
+    for model, rule in ("meshed_transformer", ("penalty", None)), (captioner(tmp_path), ("ban", "11")):
+        flags = dict(pairwise(commands(make_plan(paragraphs, TWO_CORES, model))[0]))
+        assert (flags["--repetition"], flags.get("--repetition-size")) == rule
 
 
 def test_the_users_repetition_rule_and_learning_rate_reach_every_stage(demo_run, tmp_path):
