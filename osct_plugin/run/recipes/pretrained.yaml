@@ -12,6 +12,7 @@ prompts:
 # The loss was higher after 3 epochs than after 1.5.
 # Batches are in images. Each brings up to five references, or its samples.
 warm_start: {images: 150, max_epochs: 3, batch_size: 4, lr: 1.0e-3, updates: 160, max_lr_scale: 2}
+# Four times this RL added at most 1 CIDEr. With GRPO's loss and averaged checkpoints, it added 1 to 3.
 rl: {images: 200, images_for_own_reward: 360, max_epochs: 6, batch_size: 4, lr: 1.0e-3}
 # After a warm start on this many images, RL has less to teach, and keeps more at this learning rate.
 # After a warm start on 1,000 Flickr8k images, 3e-4 led 1e-3 on validation, by 108.3 CIDEr to 100.7.
